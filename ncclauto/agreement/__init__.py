@@ -1,0 +1,1 @@
+"""Participants agree through torch's store, on the launcher's one port. Rank 0 decides."""

@@ -1,0 +1,152 @@
+"""Letters through the store: from anyone to rank 0, and from rank 0 to all.
+
+A store call blocks for good when its server freezes, so every call is made on one thread that
+nobody waits for. That thread polls, and polls more slowly in a larger job, so that neither the
+load on the store nor a rank's number of calls grows with the job.
+"""
+
+import contextlib
+import json
+import queue
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ncclauto import wire
+from ncclauto.agreement.store import Store
+
+Letter = dict[str, Any]
+_ABSENT = "?"
+_LARGEST = 4 << 20
+
+
+def _peek(store: Store, key: str) -> bytes | None:
+    """`get` without the wait. `check` would do, but torch 2.0 lacks it."""
+    value = bytes(store.compare_set(key, _ABSENT, _ABSENT))
+    return None if value == _ABSENT.encode() else value
+
+
+def _parse(data: bytes | None) -> Letter:
+    with contextlib.suppress(ValueError, RecursionError):
+        if data and len(data) < _LARGEST and isinstance(letter := json.loads(data), dict):
+            return letter
+    return {"garbled": True}
+
+
+class _Queue:
+    """Many writers and one reader. A writer that dies between its two calls blocks nobody."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+        self.seen = 0
+        self.waiting: list[int] = []
+
+    def put(self, text: str) -> None:
+        self.store.set(f"{self.name}/{self.store.add(self.name, 1)}", text)
+
+    def take(self) -> Iterator[bytes]:
+        count = min(self.store.add(self.name, 0), self.seen + 4096)
+        slots, self.waiting = [*self.waiting, *range(self.seen + 1, count + 1)], []
+        self.seen = max(count, self.seen)
+        for slot in slots:
+            if (value := _peek(self.store, f"{self.name}/{slot}")) is None:
+                self.waiting.append(slot)
+            else:
+                yield value
+
+
+class Mailbox:
+    """Letters live under a prefix that rank 0 makes anew for each call.
+
+    The store can outlive an attempt, and torchrun's restart count differs between nodes. So each
+    participant asks for the prefix under a name that it has just made up, and no answer is stale.
+    """
+
+    def __init__(self, connect: Callable[[], Store], index: int, size: int) -> None:
+        self.index = index
+        self.prefix = f"ncclauto/{uuid.uuid4().hex}" if index == 0 else ""
+        self.store: Store | None = None
+        self.error: Exception | None = None
+        self.admitting = True
+        self.inbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Letter | None, Mapping[int, object], bool]]
+        self._outbox = queue.SimpleQueue()
+        self._pause = max(0.01, size / 2000) if index else 0.01
+        self._thread = threading.Thread(target=self._work, args=(connect,), daemon=True)
+        self._thread.start()
+
+    def send(self, letter: Letter, personal: Mapping[int, object] | None = None) -> None:
+        """`personal` adds a part that only its own participant reads."""
+        self._outbox.put((letter, personal or {}, False))
+
+    def close(self, timeout: float, last: Letter | None = None) -> None:
+        """Send what is left, and make no call after it: the server may be gone by then."""
+        self._outbox.put((last, {}, True))
+        if self.store is not None:
+            self._thread.join(timeout)
+
+    def _work(self, connect: Callable[[], Store]) -> None:
+        try:
+            self.store = store = connect()
+            (self._follow if self.index else self._lead)(store)
+        except Exception as error:
+            self.error = error
+
+    def _rounds(self) -> Iterator[tuple[Letter | None, Mapping[int, object]]]:
+        """Each letter to send, and None whenever it is time to poll."""
+        idle = 0
+        while True:
+            try:
+                # A quick answer is likely at first; a long silence is likely to last.
+                pause = self._pause * min(0.25 * 1.2**idle, 1 + idle / 100, 10)
+                letter, personal, last = self._outbox.get(timeout=pause)
+            except queue.Empty:
+                idle = min(idle + 1, 1000)
+                yield None, {}
+                continue
+            idle = 0
+            if letter is not None:
+                yield letter, personal
+            if last:
+                return
+
+    def _lead(self, store: Store) -> None:
+        callers, letters = _Queue(store, "ncclauto/callers"), _Queue(store, f"{self.prefix}/up")
+        sent = 0
+        for letter, personal in self._rounds():
+            if letter is not None:
+                for index, part in personal.items():
+                    store.set(f"{self.prefix}/down/{sent}/{index}", wire.dumps({"part": part}))
+                store.set(
+                    f"{self.prefix}/down/{sent}", wire.dumps(letter | {"more": bool(personal)})
+                )
+                sent += 1
+                continue
+            for name in callers.take() if self.admitting else ():
+                store.set(f"ncclauto/answer/{name[:32].decode(errors='replace')}", self.prefix)
+            for data in letters.take():
+                self.inbox.put(_parse(data))
+
+    def _follow(self, store: Store) -> None:
+        name = uuid.uuid4().hex
+        _Queue(store, "ncclauto/callers").put(name)
+        unsent: list[Letter] = []
+        read = 0
+        for letter, _ in self._rounds():
+            unsent += [] if letter is None else [letter]
+            if not self.prefix:
+                answer = _peek(store, f"ncclauto/answer/{name}") or b""
+                self.prefix = answer[:64].decode(errors="replace")
+            while self.prefix and unsent:
+                _Queue(store, f"{self.prefix}/up").put(wire.dumps(unsent.pop(0)))
+            while (
+                letter is None
+                and self.prefix
+                and (data := _peek(store, key := f"{self.prefix}/down/{read}")) is not None
+            ):
+                received = _parse(data)
+                if received.get("more"):
+                    received["part"] = _parse(_peek(store, f"{key}/{self.index}")).get("part")
+                self.inbox.put(received)
+                read += 1

@@ -1,0 +1,114 @@
+"""Opening torch's store the way the job itself would."""
+
+import contextlib
+import os
+import resource
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Protocol
+from urllib.parse import urlparse
+
+from ncclauto.job import Job
+from ncclauto.report import misuse
+
+
+class Store(Protocol):
+    """The calls that we use. None of them waits for a key, and torch 2.0 has them all."""
+
+    def set(self, key: str, value: str) -> None: ...
+
+    def add(self, key: str, amount: int) -> int: ...
+
+    def compare_set(self, key: str, expected: str, desired: str) -> bytes: ...
+
+
+# A server must outlive the call: a fast peer may already be connecting for the next group.
+_servers: dict[int, Any] = {}
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the participants meet: at a TCP address, or in a store that already exists."""
+
+    address: tuple[str, int] | None = None
+    serve: bool = False
+    given: Any = None
+
+    def __str__(self) -> str:
+        return "the store" + (" at {}:{}".format(*self.address) if self.address else "")
+
+    def connect(self, size: int, deadline: float) -> Any:
+        """A client of our own. May block past the deadline, so call it from a thread."""
+        if self.given is not None or self.address is None:
+            return self.given
+        import torch.distributed as dist
+
+        host, port = self.address
+        timeout = timedelta(seconds=max(deadline - time.monotonic(), 30))
+        if self.serve:
+            if port not in _servers:
+                _allow_open_files(4 * size + 1024)
+                # multi_tenant lets a later init_process_group in this process share the port.
+                _servers[port] = dist.TCPStore(
+                    "localhost", port, -1, True, timeout, wait_for_workers=False, multi_tenant=True
+                )
+            host = "localhost"  # our own name may resolve to an interface that leads nowhere
+        else:
+            _wait_for_port(host, port, deadline)
+        return dist.TCPStore(host, port, -1, False, timeout)
+
+
+def meeting(job: Job, init_method: str | None = None, store: Any = None) -> Meeting:
+    if store is not None:
+        inner = store
+        while hasattr(inner, "underlying_store"):
+            inner = inner.underlying_store
+        return Meeting((inner.host, inner.port) if hasattr(inner, "host") else None, given=store)
+    url = urlparse(init_method or "env://")
+    if url.scheme == "file":
+        import torch.distributed as dist
+
+        return Meeting(given=dist.FileStore(url.path, job.size))
+    if url.scheme == "env":
+        return Meeting(job.address(), serve=job.index == 0 and not job.agent_store)
+    with contextlib.suppress(ValueError):
+        if url.scheme == "tcp" and url.hostname and url.port:
+            theirs = job.agent_store and url.port == job.master_port
+            return Meeting((url.hostname, url.port), serve=job.index == 0 and not theirs)
+    raise misuse(f"init_method must be env://, tcp://HOST:PORT or file://PATH, not {init_method!r}")
+
+
+def release_port(place: Meeting, timeout: float) -> None:
+    """Before a launcher takes the port: stop our server, or wait until rank 0 has stopped its."""
+    if place.address is None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return
+    if place.serve:
+        _servers.pop(place.address[1], None)
+        return
+    # The launcher that follows needs seconds to start, so a server that is up now is still ours.
+    with contextlib.suppress(OSError), socket.create_connection(place.address, timeout) as line:
+        line.recv(1)
+
+
+def _wait_for_port(host: str, port: int, deadline: float) -> None:
+    """torch's own retries overrun their timeout, back off for seconds and print stack traces."""
+    import tenacity
+
+    for attempt in tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(OSError),
+        wait=tenacity.wait_exponential(multiplier=0.02, exp_base=1.1, max=1),
+        stop=tenacity.stop_after_delay(max(deadline - time.monotonic(), 0) + 1),
+        reraise=True,
+    ):
+        with attempt:
+            socket.create_connection((host, port), timeout=5).close()
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )

@@ -1,0 +1,172 @@
+"""What each command does. Results go to stdout, once per job; messages go to stderr."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+from argparse import Namespace
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import Literal
+
+from ncclauto import command_checks, job, settings
+from ncclauto import doctor as examination
+from ncclauto.agreement.store import Meeting, meeting, release_port
+from ncclauto.diagnosis import explain as explanation
+from ncclauto.options import OPTIONS, Options, flag, resolve
+from ncclauto.output import save, terminal
+from ncclauto.report import SCHEMA, Finding, Report, UsageError, by_importance, misuse
+from ncclauto.session.call import Call
+from ncclauto.session.conduct import Agreed, conduct, exports
+
+
+def probe(arguments: Namespace) -> int:
+    if arguments.format and not arguments.save:
+        raise misuse("--format needs --save")
+    if arguments.json and "-" in arguments.save:
+        raise misuse("--json and --save - would both write to stdout")
+    targets = [save.target(name, arguments.format) for name in dict.fromkeys(arguments.save)]
+    call, agreed = _search(arguments, "save" if targets else "probe", cache=False)
+    report = agreed.report
+    notes = _about_inputs(call, report)
+    saved = []
+    for target in targets if report.ok and agreed.seat.local_rank == 0 else ():
+        try:
+            stale = settings.undo(call.environ) if report.verified else {}
+            lines = save.render(report, target.format, call.baseline, stale)
+            if target.path is None:
+                sys.stdout.write("".join(line + "\n" for line in lines))
+            elif save.write(target, lines, keep_old=not report.verified):
+                saved.append(target)
+            notes += save.notes(target, report)
+        except UsageError as error:
+            notes.append(Finding("not-saved", "error", f"Not saved to {target}: {error}."))
+    refused = [finding for finding in notes if finding.severity == "error"]
+    report = replace(report, findings=by_importance([*report.findings, *notes]))
+    if call.job.index > 0:
+        _tell_follower(report)
+    elif arguments.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        terminal.show(
+            terminal.describe(report, saved), sys.stderr if "-" in arguments.save else sys.stdout
+        )
+    return 2 if refused else 0 if report.ok else 1
+
+
+def run(arguments: Namespace) -> int:
+    command = arguments.program[arguments.program[:1] == ["--"] :]
+    if not command:
+        raise misuse("nothing to run; write `ncclauto run -- COMMAND...`")
+    if not (program := shutil.which(command[0])):
+        print(f"ncclauto: {command[0]}: command not found, or not executable", file=sys.stderr)
+        return 126 if os.path.exists(command[0]) and "/" in command[0] else 127
+    call, agreed = _search(arguments, "run", cache=True)
+    report = agreed.report
+    environ = settings.applied(exports(call, agreed), call.environ)
+    if call.job.index > 0:
+        _tell_follower(report)
+    elif not report.ok:
+        terminal.show(terminal.describe(report), sys.stderr)
+    else:
+        findings = [*report.findings, *command_checks.check(command, program, report, environ)]
+        terminal.show(terminal.findings([f for f in findings if f.severity != "info"]), sys.stderr)
+    if not report.ok:
+        return 1
+    release_port(call.meeting, call.options.policy.patience)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(program, command, environ)
+    except OSError as error:
+        print(f"ncclauto: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 126
+
+
+def doctor(arguments: Namespace) -> int:
+    host, findings = examination.examine(_options(arguments), dict(os.environ))
+    facts = examination.summary(host)
+    if not arguments.json:
+        lines = chain.from_iterable(terminal.field(*item) for item in facts.items())
+        terminal.show(chain(lines, [""]), sys.stdout)
+        if all(finding.severity == "info" for finding in findings):
+            findings.append(
+                Finding(
+                    "clean", "info", "No fault found. `ncclauto probe` tests communication itself."
+                )
+            )
+    return _conclude(arguments, findings, host=facts)
+
+
+def explain(arguments: Namespace) -> int:
+    if arguments.log == "-" and sys.stdin.isatty():
+        raise misuse("give a log file, or pipe one in: ncclauto explain job.log")
+    try:
+        with sys.stdin.buffer if arguments.log == "-" else open(arguments.log, "rb") as stream:
+            findings = explanation.explain(stream)
+    except OSError as error:
+        raise misuse(f"cannot read {arguments.log}: {error.strerror or error}") from None
+    return _conclude(arguments, by_importance(findings))
+
+
+def _conclude(arguments: Namespace, findings: list[Finding], **more: object) -> int:
+    ok = all(finding.severity != "error" for finding in findings)
+    if arguments.json:
+        print(
+            json.dumps({"schema": SCHEMA, "ok": ok, "findings": [*map(asdict, findings)], **more})
+        )
+    else:
+        terminal.show(terminal.findings(findings), sys.stdout)
+    return 0 if ok else 1
+
+
+def _options(arguments: Namespace, **defaults: object) -> Options:
+    given = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    return resolve(given, os.environ, flag, **defaults)
+
+
+def _search(
+    arguments: Namespace, purpose: Literal["probe", "save", "run"], cache: bool
+) -> tuple[Call, Agreed]:
+    environ = dict(os.environ)  # before torch's import adds to it
+    options = _options(arguments, cache=cache)
+    place = job.detect(environ, options)
+    where = meeting(place) if place.size > 1 and not options.disable else Meeting()
+    live = place.size == 1 and sys.stderr.isatty()  # ranks that share a terminal would garble it
+    with contextlib.closing(terminal.Spinner() if live else terminal.Lines()) as progress:
+        call = Call(purpose, place, options, environ, where, progress, whole_node=True)
+        return call, replace(conduct(call), store=None)
+
+
+def _tell_follower(report: Report) -> None:
+    """Rank 0 gives the report, but it may be the one that is missing."""
+    for finding in [finding for finding in report.findings if finding.severity == "error"][:1]:
+        print(f"ncclauto: {finding}", file=sys.stderr)
+
+
+def _about_inputs(call: Call, report: Report) -> list[Finding]:
+    findings = []
+    changed = settings.Changes(report.env, report.host_env).names()
+    if report.verified and (stale := [n for n in settings.undo(call.environ) if n not in changed]):
+        findings.append(
+            Finding(
+                "old-remedy",
+                "warning",
+                f"This shell still has ncclauto's earlier {', '.join(stale)}, which is no longer "
+                "needed.",
+                "Save to env.sh and source it again, or start a new shell.",
+            )
+        )
+    if report.verified and call.options.env_file and not changed:
+        # With GPUs and a CPU build of torch, nothing has read the PYTORCH_* lines.
+        unread = [
+            n
+            for n in call.file.changes
+            if "TORCH_" in n and "torch's own" in " ".join(report.not_tested)
+        ]
+        but = f" Only torch reads {', '.join(unread)}, so that was not tested." if unread else ""
+        message = f"Communication works under {call.options.env_file}.{but}"
+        findings.append(Finding("env-file-works", "warning" if unread else "info", message))
+    return findings

@@ -1,0 +1,310 @@
+"""Log lines of failures that no transport setting mends, and of how processes ended."""
+
+from functools import partial
+
+from ncclauto.diagnosis.signature import Signature, Weight
+
+_elsewhere = partial(Signature, kind="elsewhere")
+
+
+def _signal(number: int, name: str) -> tuple[str, ...]:
+    """How DeepSpeed, torchrun, mp.spawn, subprocess, Open MPI, UCX and Slurm report a signal."""
+    return (
+        rf"return code = -{number}\b",
+        rf"exitcode ?: ?-{number}\b",
+        rf"exit code:? (?:-{number}|{128 + number})\b",
+        rf"signal {number}\b",
+        rf"Signal {number} \(",
+        rf"{name}\b",
+    )
+
+
+SIGNATURES = (
+    Signature(
+        "cuda-out-of-memory",
+        (
+            r"CUDA (?:error: )?out of memory",
+            r"Cuda failure (?:\d+ )?'out of memory",
+            r"CUDA error 2\b",
+            "Failed to CUDA calloc",
+            "cudaErrorMemoryAllocation",
+            "OutOfMemoryError: Out of memory allocating",
+        ),
+        "The GPU's memory is full.",
+        "Look for other processes with `nvidia-smi`; otherwise lower the batch size.",
+        kind="blocked",
+    ),
+    Signature(
+        "gpu-busy",
+        (r"CUDA error 46\b", "busy or unavailable"),
+        "The GPU is in exclusive mode and another process holds it.",
+        "`nvidia-smi` shows which. If it is the job itself, call ncclauto before it first uses "
+        "CUDA.",
+        kind="blocked",
+    ),
+    _elsewhere(
+        "invalid-device",
+        ("invalid device ordinal", r"CUDA error 101\b", "cudaErrorInvalidDevice:"),
+        "A rank asked for a GPU that it cannot see.",
+        "Start at most one rank per GPU in CUDA_VISIBLE_DEVICES, and count devices from 0 within "
+        "that list. `ncclauto doctor --nproc N` checks this.",
+    ),
+    _elsewhere(
+        "duplicate-gpu",
+        ("Duplicate GPU detected", r"Multiple [Rr]anks (?:detected|are) using the same GPU"),
+        "Two ranks use one GPU.",
+        "Call `torch.cuda.set_device(LOCAL_RANK)` before the first collective, and start at most "
+        "one rank per GPU.",
+    ),
+    _elsewhere(
+        "deepspeed-slot",
+        (r"No slot '\d+' specified",),
+        "DeepSpeed took the GPU numbers in CUDA_VISIBLE_DEVICES or --include for slots that it "
+        "does not have.",
+        "Start with `torchrun --nproc-per-node gpu`, which respects the scheduler's "
+        "CUDA_VISIBLE_DEVICES, or update DeepSpeed and leave out --include and --num_gpus.",
+    ),
+    _elsewhere(
+        "cuda-stubs",
+        (
+            "driver is a stub library",
+            r"CUDA error 34\b",
+            "CUDA_ERROR_STUB_LIBRARY",
+            "always run with libnvidia-ml.so that is installed",
+            "stub version of NVML",
+        ),
+        "CUDA's stub libraries, which are only for linking, are loaded in place of the driver.",
+        "Take the `stubs` folder out of LD_LIBRARY_PATH; `ncclauto doctor` prints the command.",
+    ),
+    _elsewhere(
+        "driver-too-old",
+        ("CUDA driver version is insufficient", "NVIDIA driver on your system is too old"),
+        "The NVIDIA driver is older than this build's CUDA needs, or is missing.",
+        "Install a torch built for the CUDA version that `nvidia-smi` shows.",
+    ),
+    _elsewhere(
+        "driver-mismatch",
+        (
+            r"Driver/library version mismatch",
+            "unsupported display driver / cuda driver",
+            r"CUDA error 80[34]\b",
+            "forward compatibility was attempted",
+            r"Failed to open libnvidia-ml\.so\.1",
+        ),
+        "The NVIDIA libraries are missing or do not match the driver in the kernel.",
+        "Check `nvidia-smi`. After a driver update the host needs a reboot.",
+    ),
+    _elsewhere(
+        "fabric-manager",
+        ("system not yet initialized", r"CUDA error 802\b"),
+        "The NVSwitch fabric is not up.",
+        "Have nvidia-fabricmanager started, in the same version as the driver.",
+    ),
+    Signature(
+        "cuda-init",
+        (r"Cuda failure (?:\d+ )?'initialization error", "CUDA error: initialization error"),
+        "CUDA could not start: a libnccl built for a newer CUDA, a fork after CUDA was used, or "
+        "WSL.",
+        "Run `ncclauto doctor`. On WSL try NCCL_NVLS_ENABLE=0.",
+        ("nvls-off",),
+    ),
+    _elsewhere(
+        "nccl-too-old",
+        (
+            "exceeds device/fn maxSharedMem",
+            "no kernel image is available",
+            "invalid device function",
+        ),
+        "This build of NCCL or torch does not support this GPU.",
+        "Upgrade with `pip install -U torch`; RTX 50 cards need NCCL 2.26.2 or later.",
+    ),
+    Signature(
+        "illegal-access",
+        ("illegal memory access", r"CUDA error 700\b"),
+        "A GPU kernel touched memory that it must not: the job's own kernel, or NCCL's.",
+        "Run `ncclauto probe`. If that fails too, upgrade NCCL; if not, rerun the job with "
+        "CUDA_LAUNCH_BLOCKING=1 to find the kernel.",
+    ),
+    _elsewhere(
+        "nccl-versions-differ",
+        ("Mismatched NCCL version detected",),
+        "The ranks run different versions of NCCL.",
+        "Use one environment on every host; `ncclauto doctor` shows which libnccl each loads.",
+    ),
+    Signature(
+        "garbled-address",
+        (r"is neither AF_INET", "Message truncated : received"),
+        "A rank got a garbled address: the hosts run different NCCL versions, or "
+        "NCCL_SOCKET_IFNAME names an interface that one of them lacks.",
+        "Compare `ncclauto doctor` on the hosts, and check NCCL_SOCKET_IFNAME.",
+        ("NCCL_SOCKET_IFNAME",),
+    ),
+    Signature(
+        "topology",
+        ("Could not find NET with id", "NCCL WARN Could not find a path for pattern"),
+        "NCCL could not plan a route on this host, a known fault of NCCL 2.26.",
+        "Unset NCCL_TOPO_FILE, and move to NCCL 2.27 or later (torch 2.8).",
+        ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE"),
+    ),
+    Signature(
+        "numa-topology",
+        (r"could not read /sys/devices/system/node/node-1",),
+        "This host reports no NUMA node for a device, on which NCCL 2.22 has crashed.",
+        "Try another version of NCCL: `pip install -U torch`.",
+        weight=Weight.HINT,
+    ),
+    Signature(
+        "alloc-conf",
+        (
+            "Unrecognized CachingAllocator option",
+            "CachingAllocator option max_split_size_mb too",
+            r"Unrecognized key '.{0,80}' in .{0,30}allocator config",
+            "Unknown allocator backend",
+        ),
+        "torch cannot parse PYTORCH_CUDA_ALLOC_CONF.",
+        "Write it as `name:value,name:value`, without quotes; `ncclauto doctor` checks it.",
+        ("PYTORCH_*ALLOC_CONF",),
+    ),
+    _elsewhere(
+        "no-nccl-in-torch",
+        ("doesn't have NCCL built in", "Torch not compiled with CUDA enabled"),
+        "This torch is a CPU build.",
+        "Install a CUDA build: `pip install --force-reinstall torch`.",
+    ),
+    _elsewhere(
+        "wrong-libnccl",
+        (r"undefined symbol: p?nccl", r"libnccl\.so\.2: cannot open shared object"),
+        "torch found no libnccl, or one older than it was built for.",
+        "`ncclauto doctor` lists the copies; take the stray one out of LD_LIBRARY_PATH or "
+        "LD_PRELOAD.",
+    ),
+    _elsewhere(
+        "port-in-use",
+        ("EADDRINUSE", r"server socket has failed to listen"),
+        "Another process, often an earlier run, holds the job's port.",
+        "Choose another MASTER_PORT (`torchrun --master-port`), or find the holder with `ss "
+        "-ltnp`.",
+    ),
+    _elsewhere(
+        "no-launcher",
+        (r"environment variable \w+ expected, but not set",),
+        "The script expects a launcher's variables and has none.",
+        "Start it with `torchrun`, or call `ncclauto.init_distributed()`, which reads srun's and "
+        "mpirun's too.",
+    ),
+    _elsewhere(
+        "host-out-of-memory",
+        (r"oom[-_]kill", "Out of memory: Kill", "OOMKilled", "Out Of Memory"),
+        "The host or the job's allowance ran out of memory (RAM, not the GPU's).",
+        "Ask for more memory (Slurm: `--mem`), or load fewer copies of the model and the data.",
+    ),
+    _elsewhere(
+        "time-limit",
+        ("DUE TO TIME LIMIT", "DUE TO PREEMPTION"),
+        "The scheduler ended the job.",
+        "Ask for more `--time`. If the job had printed nothing for long, run `ncclauto probe`.",
+        weight=Weight.ABORT,
+    ),
+    Signature(
+        "segfault",
+        (*_signal(11, "SIGSEGV"), "Segmentation fault"),
+        "A rank crashed with a segmentation fault. At start-up that is most often InfiniBand's "
+        "verbs library or a network plugin.",
+        "Run `ncclauto probe --save env.sh`: it tries NCCL_IBEXT_DISABLE=1, NCCL_IB_DISABLE=1 and "
+        "milder settings. If it passes, find the crash with PYTHONFAULTHANDLER=1.",
+        weight=Weight.SIGNAL,
+    ),
+    Signature(
+        "bus-error",
+        (*_signal(7, "SIGBUS"), "Bus error", "bus error"),
+        "A rank got a bus error, which nearly always means that /dev/shm is full.",
+        "Check `df -h /dev/shm`, and give the container more: `docker run --shm-size=1g`.",
+        weight=Weight.SIGNAL,
+    ),
+    _elsewhere(
+        "killed",
+        (
+            *_signal(9, "SIGKILL")[:-1],
+            "with signal SIGKILL",
+            "died with <Signals.SIGKILL",
+            r"Killed(?:\r|\n|$| {2,}| python| \(program)",
+        ),
+        "A rank was killed from outside, most often because the host ran out of memory (RAM).",
+        "Check `dmesg -T | grep -i oom` or `sacct -o MaxRSS,State`, and ask for more memory.",
+        weight=Weight.SYMPTOM,
+    ),
+    Signature(
+        "watchdog-timeout",
+        (
+            "Watchdog caught collective operation timeout",
+            "watchdog got stuck",
+            r"Timed out waiting \d+ms for (?:send|recv)",
+            "ran for \\d+ milliseconds before timing out",
+        ),
+        "A collective timed out. At the first one, a transport hangs; later, a rank has died, is "
+        "slow, or runs different collectives.",
+        "Run `ncclauto probe`: it tries NCCL_P2P_DISABLE=1 and milder settings. If it passes, "
+        "rerun "
+        "the job with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
+        weight=Weight.SYMPTOM,
+    ),
+    Signature(
+        "rendezvous-timeout",
+        (
+            "client socket has timed out",
+            r"clients joined",
+            "RendezvousTimeoutError",
+            "Timed out initializing process group in store based barrier",
+        ),
+        "Not every rank reached the rendezvous.",
+        "Check that all ranks started, and that each can reach MASTER_ADDR on MASTER_PORT.",
+        weight=Weight.SYMPTOM,
+    ),
+    Signature(
+        "abort",
+        (*_signal(6, "SIGABRT"), r"Aborted \(core dumped"),
+        "A rank aborted, as torch does after an NCCL error or a failed assertion.",
+        "Rerun with NCCL_DEBUG=WARN and read that rank's last lines, or run `ncclauto probe`.",
+        weight=Weight.ABORT,
+    ),
+    Signature(
+        "peer-lost",
+        (
+            "remote process exited or there was a network error",
+            r"Connection closed by (?:remote )?peer",
+            "Connection reset by peer",
+            "ncclRemoteError",
+        ),
+        "A rank lost a peer. The cause is in that peer's log, or in the network between them.",
+        "Give `ncclauto explain` every rank's log. If no rank died first, run `ncclauto probe` on "
+        "the job's nodes, which checks NCCL_SOCKET_IFNAME.",
+        weight=Weight.ECHO,
+    ),
+    Signature(
+        "connection-refused",
+        ("Connection refused(?!, retrying)",),
+        "A connection was refused: the peer is gone, or the address is the wrong one.",
+        "Check MASTER_ADDR and NCCL_SOCKET_IFNAME; `ncclauto probe` on the job's nodes tests both.",
+        weight=Weight.HINT,
+    ),
+    Signature(
+        "nccl-error",
+        (
+            r"unhandled (?:system|cuda) error",
+            r"nccl(?:System|Internal|UnhandledCuda)Error",
+            "ncclInvalidUsage",
+            "internal error - please report",
+            r"NCCL (?:error|failure)\b",
+        ),
+        "NCCL failed, and this log does not say why.",
+        "Run `ncclauto probe` on the job's nodes, or rerun the job with NCCL_DEBUG=INFO.",
+        weight=Weight.ECHO,
+    ),
+    Signature(
+        "early-exit",
+        (),
+        "A rank exited before it had reduced anything. Exit status 0 alone is not a pass.",
+        "A library or plugin that the ranks load calls exit(); check LD_PRELOAD and NCCL's "
+        "plugins.",
+    ),
+)

@@ -1,0 +1,128 @@
+"""Settings that do not mean what their author meant."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ncclauto import variables
+from ncclauto.host import rdma
+from ncclauto.host.facts import Host, conf_lines
+from ncclauto.output import envfile
+from ncclauto.report import Finding, UsageError
+
+Environ = Mapping[str, str]
+
+_LEVEL = "LOC|NVL|NVB|PIX|PXB|PXN|PHB|SYS|C2C|P2C|[0-9]"
+_WORDS = {
+    "NCCL_P2P_LEVEL": (_LEVEL, "LOC, NVL, PIX, PXB, PHB or SYS, in capitals"),
+    "NCCL_NET_GDR_LEVEL": (_LEVEL, "LOC, PIX, PXB, PHB or SYS, in capitals"),
+    "NCCL_SOCKET_FAMILY": ("AF_INET6?", "AF_INET or AF_INET6"),
+    "NCCL_P2P_DISABLE": ("[01]", "0 or 1"),
+    "NCCL_SHM_DISABLE": ("[01]", "0 or 1"),
+}
+_INTEGER = (r"\s*[-+]?(0[xX][0-9a-fA-F]+|[0-9]+)\s*", "a number, such as 0 or 1")
+_ALLOCATOR = {
+    "backend": "native|cudaMallocAsync",
+    "expandable_segments": "True|False",
+    "garbage_collection_threshold": r"0?\.\d*[1-9]\d*",
+    "graph_capture_record_stream_reuse": "True|False",
+    "large_segment_size_mb": r"\d+",
+    "max_non_split_rounding_mb": r"\d+",
+    "max_split_size_mb": r"[2-9]\d|[1-9]\d\d+",
+    "per_process_memory_fraction": r"[\d.]+",
+    "pinned_num_register_threads": r"\d+",
+    "pinned_reserve_segment_size_mb": r"\d+",
+    "pinned_use_background_threads": "True|False",
+    "pinned_use_cuda_host_register": "True|False",
+    "release_lock_on_cudamalloc": "True|False",
+    "roundup_power2_divisions": r"\d+|\[.*\]",
+}
+
+
+def _names(host: Host, environ: Environ) -> Iterator[Finding]:
+    known = variables.known_names()
+    for name in dict.fromkeys([*environ, *host.settings]):
+        near = re.match(r"(?i)nccl_|NCL_|NCCCL_|NNCL_|NCLL_|NVCCL_", name)
+        if not near or variables.is_known(name):
+            continue
+        # A name that is like none of ours may just be newer than our list.
+        for close in difflib.get_close_matches(name.upper(), known, 1, 0.88):
+            yield Finding(
+                "misspelt-variable",
+                "warning",
+                f"NCCL does not read {name}.",
+                f"Did you mean {close}?",
+            )
+
+
+def _values(host: Host, environ: Environ) -> Iterator[Finding]:
+    for name, setting in host.settings.items():
+        rule = _WORDS.get(name, _INTEGER if variables.is_integer(name) else None)
+        value = setting.value
+        if not name.startswith("NCCL_") or not value:
+            continue
+        if rule and not re.fullmatch(rule[0], value):
+            advice = f"Write {rule[1]}."
+        elif not rule and re.search(r"""^["']|\s$|\s#""", value):
+            advice = "Remove the quotes, comment or line ending; they are part of the value."
+        else:
+            continue
+        shown = value if value.isprintable() else repr(value)
+        message = f"NCCL misreads {name}={shown} (from {setting.source}), without an error."
+        yield Finding("misread-value", "warning", message, advice)
+    for name, _, place in conf_lines(environ):
+        if "NCCL_" in name and not re.fullmatch(r"\w+", name, re.ASCII):
+            yield Finding(
+                "misread-value",
+                "warning",
+                f"{place} has no effect: NCCL takes {name!r} for the variable's name.",
+                "Write NAME=value, with no `export` and no spaces.",
+            )
+
+
+def _hca(host: Host, environ: Environ) -> Iterator[Finding]:
+    chosen = host.value("NCCL_IB_HCA")
+    if chosen and host.active_ports and not rdma.selected(host.active_ports, chosen):
+        yield Finding(
+            "hca-unmatched",
+            "warning",
+            f"NCCL_IB_HCA={chosen} matches no active port, so NCCL will silently use TCP.",
+            "Unset it, or choose from: " + ",".join(port.device for port in host.active_ports),
+        )
+
+
+def _allocator(host: Host, environ: Environ) -> Iterator[Finding]:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        for item in re.findall(r"(?:[^,\[]|\[[^\]]*\]?)+", environ.get(name, "").replace(" ", "")):
+            key, colon, value = item.partition(":")
+            close = difflib.get_close_matches(key, _ALLOCATOR, 1, 0.8)
+            if key in _ALLOCATOR and re.fullmatch(_ALLOCATOR[key], value):
+                continue
+            newer = colon and not close and re.fullmatch(r"\w+", key)
+            yield Finding(
+                "alloc-conf",
+                "warning" if newer else "error",
+                f"{name} holds {item!r}, which "
+                + ("we do not know." if newer else "torch rejects."),
+                "Write name:value pairs without quotes, such as "
+                "max_split_size_mb:512,expandable_segments:True.",
+            )
+
+
+def deepspeed_files(host: Host, environ: Environ) -> Iterator[Finding]:
+    name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
+    folders = (Path(environ.get("HOME", "/")), Path())
+    for path in dict.fromkeys((folder / name).absolute() for folder in folders):
+        try:
+            if path.is_file():
+                file = envfile.read(path, "deepspeed")
+                yield from file.findings
+                yield from _allocator(host, file.values)
+        except UsageError as error:
+            yield Finding("env-file", "error", str(error), "DeepSpeed's launcher fails on it.")
+        except OSError:
+            continue
+
+
+CHECKS = (_names, _values, _hca, _allocator)

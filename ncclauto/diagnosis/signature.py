@@ -1,0 +1,69 @@
+"""What a log signature is, and how text is searched for one."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import Literal
+
+
+class Weight(IntEnum):
+    """How likely a line is to be the first cause. Among equals, the earliest line is."""
+
+    CAUSE = 0
+    SIGNAL = 1  # a launcher reports the crash after the other ranks have complained
+    SYMPTOM = 2  # also what the survivors print when a peer dies
+    ABORT = 3  # torch's watchdog aborts on purpose
+    ECHO = 4
+    HINT = 5  # healthy jobs print these too
+
+
+@dataclass(frozen=True)
+class Signature:
+    code: str
+    # Each starts with plain text, which is looked for first: that keeps a gigabyte fast.
+    patterns: tuple[str, ...]
+    meaning: str
+    advice: str
+    # Remedy names, mildest first. "NCCL_..." is a glob for the user's variables to drop.
+    remedies: tuple[str, ...] = ()
+    weight: Weight = Weight.CAUSE
+    # "elsewhere": no transport setting can help. "blocked": that, but the job itself may run.
+    kind: Literal["transport", "elsewhere", "blocked"] = "transport"
+    conclusive: bool = False  # enough to accept a large remedy without trying the mild ones
+    transient: bool = False  # a link flap gives this too
+    libraries: str = ""  # on the stack of a crashed worker
+
+
+@dataclass(frozen=True)
+class Match:
+    signature: Signature
+    position: int
+    line: str
+
+
+@cache
+def _lead(pattern: str) -> str:
+    lead = re.match(r"(?:[^\\.^$*+?{\[(|](?![*?{]))*", pattern)
+    return lead[0] if lead else ""
+
+
+def scan(text: str, signatures: Iterable[Signature]) -> Iterator[Match]:
+    """The first match of each signature. Lines may run together, so nothing is anchored."""
+    for signature in signatures:
+        hits = [
+            hit
+            for pattern in signature.patterns
+            if (start := text.find(_lead(pattern))) >= 0
+            and (hit := re.compile(pattern).search(text, start))
+        ]
+        if hits:
+            first = min(hits, key=re.Match.start)
+            yield Match(signature, first.start(), _line(text, first))
+
+
+def _line(text: str, hit: re.Match[str]) -> str:
+    before = text[max(0, hit.start() - 160) : hit.start()].rpartition("\n")[2]
+    after = text[hit.start() : hit.start() + 300].partition("\n")[0]
+    return " ".join("".join(c if c.isprintable() else " " for c in before + after).split())

@@ -1,0 +1,335 @@
+"""Log lines of faults in a transport, from the formats of NCCL 2.4 to 2.32 and of gloo."""
+
+from ncclauto.diagnosis.signature import Signature, Weight
+
+_PROBE = "Run `ncclauto probe` on the job's nodes to find the mildest setting that works."
+# Status as "error 12" to 2.19, "status=12" to 2.28.3, then "status=IBV_WC_RETRY_EXC_ERR(12)".
+_COMPLETION = r"Got completion (?:from peer \S+ )?with (?:error |status=(?:\w+\()?)"
+_FRAME = r"[\w.-]{0,40}(?:\(\S{0,200}\+0x|\[[0-9a-f]+[+,])"  # glibc's backtrace; the kernel's log
+
+SIGNATURES = (
+    Signature(
+        "tuner-failure",
+        ("libnccl-tuner" + _FRAME, r"NCCL WARN (?:TUNER/|.{0,80}\b[Tt]uner\b)"),
+        "NCCL's tuner plugin failed.",
+        "Set NCCL_TUNER_PLUGIN=none, or install the plugin that matches this NCCL.",
+        ("tuner-off", "plugin-off"),
+        libraries="libnccl-tuner",
+    ),
+    Signature(
+        "plugin-crash",
+        ("libnccl-net" + _FRAME, r"nccl_p2p_ib_init ?\(", r" at \S{0,200}(?:p2p|ib)_plugin\.c:\d"),
+        "NCCL's network plugin (libnccl-net.so) crashed.",
+        "Set NCCL_IBEXT_DISABLE=1 for the Mellanox plugin, or NCCL_NET_PLUGIN=none for any. "
+        "NCCL_IB_DISABLE=1 does not stop a plugin.",
+        ("NCCL_NET_PLUGIN", "NCCL_PLUGIN_*", "ibext-off", "plugin-off"),
+        conclusive=True,
+        libraries="libnccl-(net|ofi)",
+    ),
+    Signature(
+        "verbs-crash",
+        ("libibverbs" + _FRAME, "libmlx5" + _FRAME, r" in (?:__)?ibv_\w+ \("),
+        "The InfiniBand verbs library crashed. NCCL starts it even when no traffic needs it.",
+        "Set NCCL_IB_DISABLE=1, and have libibverbs (rdma-core) matched to the host's driver.",
+        ("NCCL_IB_*", "ib-off", "socket"),
+        conclusive=True,
+        libraries=r"libibverbs|libmlx\d|-rdmav\d",
+    ),
+    Signature(
+        "no-interface",
+        ("no socket interface found", "NET/Socket : no interface found", "No IP interface found"),
+        "NCCL found no network interface. Usually NCCL_SOCKET_IFNAME names one that is not here.",
+        "Unset NCCL_SOCKET_IFNAME, or set it to a name from `ip -br addr`.",
+        ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "interface"),
+    ),
+    Signature(
+        "no-network",
+        (r"Error: network .{1,40} not found", "Failed to initialize any NET plugin"),
+        "The network that NCCL_NET asks for is not available.",
+        "Unset NCCL_NET. If a cloud's plugin sets it, set NCCL_ENV_PLUGIN=none.",
+        ("NCCL_NET", "NCCL_NET_PLUGIN", "env-plugin-off"),
+    ),
+    Signature(
+        "no-algorithm",
+        ("algorithm/protocol available", r"Unrecognized (?:element|prefix) token"),
+        "NCCL_ALGO or NCCL_PROTO leaves NCCL no way to run this collective.",
+        "Unset NCCL_ALGO and NCCL_PROTO.",
+        ("NCCL_ALGO", "NCCL_PROTO"),
+    ),
+    Signature(
+        "shm-full",
+        (
+            "failed to extend /dev/shm",
+            "Error while creating shared memory segment",
+            "posix_fallocate failed",
+        ),
+        "/dev/shm is too small for NCCL.",
+        "Give the container 1 GB or more: `docker run --shm-size=1g`, or in Kubernetes an emptyDir "
+        "with `medium: Memory` at /dev/shm. NCCL_SHM_DISABLE=1 is slower and not always enough.",
+        ("NCCL_P2P_DISABLE", "NCCL_CUMEM_*", "NCCL_BUFFSIZE", "shm-off"),
+        conclusive=True,
+    ),
+    Signature(
+        "shm-unshared",
+        ("Error while attaching to shared memory segment", r"Error: failed to open /dev/shm"),
+        "A rank cannot open its neighbour's file in /dev/shm.",
+        "Let the ranks share /dev/shm (`--ipc=host`), check systemd-logind's RemoveIPC, or set "
+        "NCCL_SHM_DISABLE=1.",
+        ("shm-off",),
+        weight=Weight.SYMPTOM,
+    ),
+    Signature(
+        "memlock",
+        (r"ibv_(?:reg_mr|create_cq|create_qp)\w* failed.{0,30}Cannot allocate memory",),
+        "InfiniBand could not lock memory.",
+        "Raise the limit with `ulimit -l unlimited` (Docker: `--ulimit memlock=-1`), or set "
+        "NCCL_IB_DISABLE=1.",
+        ("NCCL_IB_QPS_PER_CONNECTION", "ib-off", "socket"),
+        conclusive=True,
+    ),
+    Signature(
+        "dmabuf-failure",
+        (r"ibv_reg_dmabuf_mr failed",),
+        "The network card could not register GPU memory through dma-buf.",
+        "Set NCCL_DMABUF_ENABLE=0, or else NCCL_NET_GDR_LEVEL=LOC.",
+        ("dmabuf-off", "gdr-off"),
+    ),
+    Signature(
+        "gdr-failure",
+        (r"ibv_reg_mr\w* failed(?!.{0,30}Cannot alloc)", _COMPLETION + r"4\b"),
+        "The network card could not reach GPU memory (GPUDirect RDMA).",
+        "Set NCCL_NET_GDR_LEVEL=LOC. The repair is to load nvidia-peermem and turn PCIe ACS off.",
+        ("NCCL_NET_GDR_*", "gdr-off"),
+    ),
+    Signature(
+        "hca-unusable",
+        (r"Unable to (?:open|query) device \w", r"with error No such device(?! or)"),
+        "One RDMA device cannot be used.",
+        "Leave it out with NCCL_IB_HCA=^=NAME; `ibstat` lists the devices.",
+        ("hca-off",),
+        weight=Weight.SYMPTOM,  # NCCL goes on without a device that it cannot open
+    ),
+    Signature(
+        "link-layer-mix",
+        (
+            "with different link_layer",
+            r"Attempted to (?:connect|merge) incompatible devices",
+            "device is incompatible with the local",
+        ),
+        "NCCL tried to join InfiniBand ports with RoCE ports.",
+        "List devices of one kind in NCCL_IB_HCA; `ibstat` shows each one's link layer.",
+        ("NCCL_IB_HCA", "hca-off"),
+    ),
+    Signature(
+        "ib-no-route",
+        (r"ibv_modify_qp failed.{0,30}(?:Connection timed out|Network is unreachable)",),
+        "Two RDMA ports cannot reach each other.",
+        "Set NCCL_CROSS_NIC=0 on a fabric with separate rails; on RoCE check NCCL_IB_GID_INDEX.",
+        ("NCCL_IB_GID_INDEX", "same-rail", "gid", "hca-off"),
+        transient=True,
+    ),
+    Signature(
+        "ib-connect",
+        (r"ibv_modify_qp failed(?!.{0,30}(?:Connection timed|Network is unr))",),
+        "An RDMA connection could not be set up. On RoCE that is usually the wrong GID.",
+        "Unset NCCL_IB_GID_INDEX, or set it to a RoCE v2 entry from `show_gids`. If RDMA is not "
+        "set up on these hosts, set NCCL_IB_DISABLE=1.",
+        ("NCCL_IB_GID_INDEX", "NCCL_IB_HCA", "gid", "hca-off"),
+    ),
+    Signature(
+        "ib-retries",
+        (_COMPLETION + r"12\b",),
+        "RDMA packets got no answer: the wrong RoCE GID, a link that is down, or a dead peer.",
+        "On RoCE set NCCL_IB_GID_INDEX to a RoCE v2 entry from `show_gids`. Test the path with "
+        "`ib_write_bw`.",
+        ("NCCL_IB_GID_INDEX", "gid", "same-rail", "hca-off"),
+        weight=Weight.SYMPTOM,
+        transient=True,
+    ),
+    Signature(
+        "ib-mtu",
+        ("local access violation work queue error", _COMPLETION + r"[19]\b"),
+        "An RDMA port rejected a packet, as it does when the two ends have different MTUs.",
+        "Set one MTU on all hosts; `ibv_devinfo` shows active_mtu. NCCL_IB_DISABLE=1 avoids it.",
+    ),
+    Signature(
+        "ib-failure",
+        (
+            _COMPLETION + r"(?!(?:12|[149])\b)\d",
+            r"Call to ibv_(?!modify_qp|reg_|query_ece|set_ece)\w+ failed",
+            "NET/IB : collective mismatch error",
+            "async fatal event",
+            r"wrong type \d+ != \d+",
+        ),
+        "InfiniBand failed, or the hosts chose different networks.",
+        "Check `ibstat` on every host. NCCL_IB_DISABLE=1 on all of them avoids InfiniBand, at a "
+        "large cost between nodes.",
+        weight=Weight.SYMPTOM,
+        transient=True,
+    ),
+    Signature(
+        "nvls-failure",
+        (
+            "Failed to bind NVLink SHARP",
+            r"nvls\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!.{0,9}out of)",
+        ),
+        "NVLink SHARP (NVLS) could not be set up.",
+        "Set NCCL_NVLS_ENABLE=0. The repair is to restart Fabric Manager and reset the GPUs.",
+        ("NCCL_NVLS_*", "nvls-off"),
+    ),
+    Signature(
+        "mnnvl-failure",
+        (r"MNNVL \(cliqueSize \d+\) is available but not",),
+        "NVLink between hosts (MNNVL) is present but does not work.",
+        "Set NCCL_MNNVL_ENABLE=0, and have the IMEX service checked with `nvidia-imex-ctl -N`.",
+        ("mnnvl-off",),
+    ),
+    Signature(
+        "nvlink-down",
+        ("P2P is disabled between NVLINK connected GPUs", "uncorrectable NVLink error"),
+        "An NVLink has failed.",
+        "Check `nvidia-smi nvlink -s`. NCCL_P2P_DISABLE=1 avoids it, at a large cost.",
+        ("p2p-off",),
+        conclusive=True,
+    ),
+    Signature(
+        "cumem-host-failure",
+        (
+            r"shm\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!.{0,9}out of)",
+            "ncclCuMemHostAlloc"
+            r"\)? (?:NCCL WARN|\()",
+        ),
+        "The driver could not share host memory through cuMem, as in containers without NUMA.",
+        "Set NCCL_CUMEM_HOST_ENABLE=0, or give the container `--cap-add SYS_NICE`.",
+        ("cumem-host-off", "cumem-off"),
+    ),
+    Signature(
+        "p2p-failure",
+        (
+            r"p2p\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!.{0,9}out of)",
+            "failed to peer with device",
+            r"cudaIpc(?:Get|Open)MemHandle failed",
+        ),
+        "One GPU could not map another's memory (P2P).",
+        "Let each task see all of the node's GPUs (Slurm: `--gpus-per-node`, or "
+        "`--gpu-bind=none`). Otherwise try NCCL_CUMEM_ENABLE=0, then NCCL_P2P_DISABLE=1.",
+        ("NCCL_P2P_*", "cumem-off"),
+    ),
+    Signature(
+        "cumem-failure",
+        (r"Cuda failure (?:\d+ )?'(?:operation not supported|peer access is not supported)",),
+        "The driver refused a way of sharing memory, as virtual GPUs and some containers do.",
+        "Try NCCL_CUMEM_HOST_ENABLE=0, then NCCL_CUMEM_ENABLE=0. On a vGPU, turn unified memory "
+        "on.",
+        ("cumem-host-off", "cumem-off"),
+    ),
+    Signature(
+        "efa-failure",
+        (
+            r"NET/OFI Unable to register memory",
+            "Unresponsive receiver",
+            r"NCCL WARN NET/OFI .{0,60}"
+            "completed with error",
+        ),
+        "The libfabric (EFA) plugin failed.",
+        "For memory errors install EFA 1.29 or later, or set FI_EFA_SET_CUDA_SYNC_MEMOPS=0. For an "
+        "unresponsive receiver let the security group reach itself. NCCL_NET_PLUGIN=none uses TCP.",
+    ),
+    Signature(
+        "unreachable",
+        (
+            r"Net : Connect to \S+ failed",
+            r"Connect\w{0,9}: [Cc]onnect to \S+ failed",
+            r"Connect\w{0,9}: exceeded (?:retries|timeouts)",
+            r"Connect to \S+ failed with error",
+            "exceeded error retry count",
+            r"Call to connect failed",
+        ),
+        "A rank could not connect to another: the wrong network interface, or a firewall.",
+        "Set NCCL_SOCKET_IFNAME to an interface that reaches every host; `ncclauto probe` on the "
+        "job's nodes measures which. NCCL needs all high TCP ports open.",
+        ("interface", "NCCL_SOCKET_*"),
+        weight=Weight.SYMPTOM,
+        transient=True,
+    ),
+    Signature(
+        "gloo-interface",
+        ("Unable to find address for",),
+        "GLOO_SOCKET_IFNAME names an interface that is not here. Gloo takes exact names only.",
+        "Unset GLOO_SOCKET_IFNAME, or set it to a name from `ip -br addr`.",
+        ("GLOO_SOCKET_IFNAME", "interface"),
+    ),
+    Signature(
+        "gloo-unreachable",
+        ("Gloo connectFullMesh failed",),
+        "Gloo could not connect its ranks. Often the host's name resolves to a loopback address.",
+        "Set GLOO_SOCKET_IFNAME to an interface that reaches every host.",
+        ("interface",),
+        weight=Weight.SYMPTOM,
+    ),
+    Signature(
+        "connect-retries",
+        (r"onnect (?:to \S+ )?returned .{1,60}, retrying",),
+        "A rank keeps trying to connect to an address that does not answer.",
+        "Set NCCL_SOCKET_IFNAME to an interface that reaches every host; `ncclauto probe` on the "
+        "job's nodes measures which.",
+        ("interface", "NCCL_SOCKET_*"),
+        weight=Weight.HINT,
+    ),
+    Signature(
+        "virtual-interface",
+        (
+            r"Could not get speed from /sys/class/net/(?:virbr|docker|veth|br-|cni)",
+            r"NET/Socket : Using.{0,200}\](?:virbr|docker|veth|br-|cni)",
+        ),
+        "NCCL counts a virtual interface as a network, though it may lead nowhere.",
+        "Set NCCL_SOCKET_IFNAME to the real interface.",
+        weight=Weight.HINT,
+    ),
+    Signature(
+        "cloud-plugin",
+        ("NET/gIB : No device found",),
+        "Google's gIB plugin is installed, and this machine has no device for it.",
+        "Set NCCL_ENV_PLUGIN=none NCCL_NET_PLUGIN=none, and unset NCCL_NET.",
+        ("NCCL_NET", "env-plugin-off", "plugin-off"),
+        weight=Weight.HINT,
+    ),
+    Signature(
+        "old-plugin",
+        (r"Failed to find ncclNetPlugin(?:_v4| symbol)",),
+        "The network plugin was built for another version of NCCL.",
+        "Install the matching plugin, or set NCCL_NET_PLUGIN=none.",
+        weight=Weight.HINT,
+    ),
+    # Trials conclude the rest from how a worker ended, or by comparing hosts.
+    Signature(
+        "driver-crash",
+        ("libcuda" + r"\.so[\d.]*\(cuMemCreate", r" in cuMemCreate \("),
+        "The CUDA driver crashed under NCCL, which it can when NCCL tests cuMem.",
+        "Set NCCL_CUMEM_HOST_ENABLE=0, or else NCCL_CUMEM_ENABLE=0, and update the driver.",
+        ("cumem-host-off", "cumem-off"),
+        libraries=r"libcuda\.so",
+    ),
+    Signature(
+        "start-crash",
+        (),
+        "NCCL crashed while it started its network backends.",
+        _PROBE,
+        ("ibext-off", "ib-off", "plugin-off"),
+    ),
+    Signature(
+        "networks-differ",
+        (),
+        "The hosts chose different networks, and NCCL waits forever when they do.",
+        "Install the same plugin and bring up the same RDMA ports on every host.",
+        ("NCCL_NET*", "NCCL_IB_HCA", "plugin-off", "ib-off", "socket"),
+        conclusive=True,
+    ),
+    Signature(
+        "dead-interface",
+        (),
+        "The interface in use does not carry data between all of the hosts.",
+        "Check the interface's routes, firewall and MTU.",
+        ("interface",),
+    ),
+)

@@ -1,0 +1,52 @@
+"""`ncclauto doctor`: what can be said about this host with no trial and no root."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ncclauto.diagnosis import gpu_checks, setting_checks
+from ncclauto.host.facts import Host, version_text
+from ncclauto.job import Job
+from ncclauto.options import Options
+from ncclauto.report import Finding, by_importance, counted, listing
+from ncclauto.session.call import Call
+from ncclauto.session.participant import Participant
+
+
+def examine(options: Options, environ: Mapping[str, str]) -> tuple[Host, list[Finding]]:
+    call = Call("probe", Job(), options, environ)
+    with Participant(call) as participant:
+        host = participant.ask_drivers(options.policy)
+    visible, findings = len(host.gpus.visible), list(call.file.findings)
+    if not visible:
+        finding = gpu_checks.no_gpu(host, call.baseline)
+        needed = host.gpus.expected or options.nproc
+        findings.append(finding if needed else replace(finding, severity="info"))
+    elif not host.torch.has_nccl:
+        findings.append(gpu_checks.cpu_torch(host, "warning"))
+    # Without --nproc, a launcher's or the scheduler's count. Tasks may each see one GPU only.
+    counts = [environ.get(n, "") for n in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")]
+    bound = "SLURM_GPUS_PER_TASK" in environ or "SLURM_STEP_NUM_TASKS" in environ
+    ranks = options.nproc or next((int(n) for n in counts if n.isdecimal() and not bound), 0)
+    if 0 < visible < ranks:
+        findings.append(gpu_checks.too_few_gpus(ranks, host, visible))
+    checks = (*gpu_checks.CHECKS, *setting_checks.CHECKS, setting_checks.deepspeed_files)
+    findings += [finding for check in checks for finding in check(host, call.baseline)]
+    return host, by_importance(findings)
+
+
+def summary(host: Host) -> dict[str, str]:
+    gpus = host.gpus
+    models = listing(dict.fromkeys(gpu.name for gpu in gpus.mine))
+    ports = [f"{port.device}:{port.number} ({port.link_layer})" for port in host.active_ports]
+    return {
+        "Host": host.name,
+        "GPUs": f"{counted(len(gpus.visible), 'GPU')} visible" + (f" ({models})" if models else ""),
+        "Driver": gpus.driver or "none found",
+        "Python": host.python,
+        "torch": host.torch.version or "not installed",
+        "NCCL": f"{version_text(host.nccl_version)} {host.nccl_lib}".strip()
+        or ("built into torch" if host.torch.has_nccl else "none found"),
+        "Plugins": listing(host.plugins.values()) or "none",
+        "RDMA": listing(ports) or "no active port",
+        "Interfaces": listing(interface.name for interface in host.interfaces),
+    }

@@ -1,0 +1,1 @@
+"""Facts about one host: GPUs, libraries, interfaces, RDMA ports, limits and settings."""

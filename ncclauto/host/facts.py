@@ -1,0 +1,137 @@
+"""Everything that one participant knows about where it runs."""
+
+import hashlib
+import os
+import resource
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ncclauto import variables, wire
+from ncclauto.host import libraries, network, rdma
+from ncclauto.host.gpus import Gpus
+from ncclauto.host.libraries import Torch
+from ncclauto.host.network import Interface
+from ncclauto.host.rdma import Port
+from ncclauto.host.sysfs import read
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A variable that the user set, and where."""
+
+    value: str
+    source: str = "the environment"
+    removable: bool = True  # NCCL reads nccl.conf for whatever the environment lacks
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str = ""
+    identity: str = ""  # equal for the participants of one node
+    boot_id: str = ""
+    kernel: str = ""
+    python: str = ""
+    torch: Torch = field(default_factory=Torch)
+    nccl_lib: str = ""
+    nccl_version: int = 0
+    nccl_error: str = ""
+    plugins: dict[str, str] = field(default_factory=dict)  # "net" -> its path
+    gpus: Gpus = field(default_factory=Gpus)
+    interfaces: list[Interface] = field(default_factory=list)
+    ports: list[Port] = field(default_factory=list)
+    shm_free: int | None = None
+    memlock: int | None = None  # None is unlimited
+    settings: dict[str, Setting] = field(default_factory=dict)
+
+    def value(self, name: str) -> str | None:
+        return self.settings[name].value if name in self.settings else None
+
+    @property
+    def active_ports(self) -> list[Port]:
+        return [port for port in self.ports if port.active]
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(wire.dumps(values).encode()).hexdigest()[:24]
+
+
+def version_text(code: int) -> str:
+    """NCCL's version code as people write it. The code gained a digit in 2.9."""
+    major, rest = divmod(code, 10000 if code >= 10000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}" if code else ""
+
+
+def identity(environ: Mapping[str, str]) -> str:
+    """The host as NCCL sees it, and the network namespace, which containers need not share."""
+    try:
+        namespace = os.readlink("/proc/self/ns/net")
+    except OSError:
+        namespace = ""
+    return digest(socket.gethostname(), _boot_id(), namespace, environ.get("NCCL_HOSTID"))
+
+
+def inspect(environ: Mapping[str, str], file_lines: Mapping[str, str]) -> Host:
+    """The facts that can be read without loading a driver.
+
+    `file_lines` says, for each variable that came from `--env-file`, which line set it.
+    """
+    settings = _settings(environ, file_lines)
+    torch = libraries.find_torch()
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    try:
+        shm = os.statvfs("/dev/shm")
+        shm_free = shm.f_bavail * shm.f_frsize if shm.f_blocks else None
+    except OSError:
+        shm_free = 0
+    return Host(
+        name=socket.gethostname(),
+        identity=identity(environ),
+        boot_id=_boot_id(),
+        kernel=os.uname().release,
+        python=sys.executable,
+        torch=torch,
+        nccl_lib=libraries.find_nccl(torch, environ),
+        plugins=libraries.find_plugins({**environ, **{k: s.value for k, s in settings.items()}}),
+        interfaces=network.interfaces(),
+        ports=rdma.ports(environ),
+        shm_free=shm_free,
+        memlock=None if memlock == resource.RLIM_INFINITY else memlock,
+        settings=settings,
+    )
+
+
+def conf_lines(environ: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    """Name, value and place of each line in NCCL's own files, split exactly as NCCL splits them."""
+    home = Path(os.path.expanduser("~"), ".nccl.conf")
+    lines = []
+    for path in (Path(environ.get("NCCL_CONF_FILE") or home), Path("/etc/nccl.conf")):
+        try:
+            text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
+        except OSError:
+            continue
+        for number, line in enumerate(text.split("\n"), 1):
+            name, equals, value = line.partition("=")
+            if equals and not name.lstrip().startswith("#"):
+                lines.append((name, value, f"{path} line {number}"))
+    return lines
+
+
+def _settings(environ: Mapping[str, str], file_lines: Mapping[str, str]) -> dict[str, Setting]:
+    settings: dict[str, Setting] = {}
+    for name, value, place in conf_lines(environ):
+        if variables.is_transport(name):
+            settings.setdefault(name, Setting(value, place, removable=False))
+    for name, value in environ.items():
+        source = file_lines.get(name, "the environment")
+        if variables.is_transport(name):
+            settings[name] = Setting(value, source)
+        elif name in file_lines:  # the value is none of the other hosts' business
+            settings[name] = Setting(digest(value), source)
+    return {name: settings[name] for name in sorted(settings) if variables.is_suspect(name)}
+
+
+def _boot_id() -> str:
+    return read(Path("/proc/sys/kernel/random/boot_id"))

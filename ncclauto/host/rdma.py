@@ -1,0 +1,65 @@
+"""RDMA ports, their link layers and their GIDs, from sysfs."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ncclauto.host.sysfs import children, read
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    active: bool
+    link_layer: str  # InfiniBand or Ethernet (RoCE); EFA says Unspecified
+    routable_gids: list[int]  # RoCE v2 entries that are not link-local, IPv4 first
+
+
+def ports(environ: Mapping[str, str]) -> list[Port]:
+    root = Path(environ.get("SYSFS_PATH") or "/sys")  # libibverbs honours SYSFS_PATH
+    return [
+        Port(
+            device.name,
+            int(port.name),
+            read(port / "state").startswith("4:"),
+            link_layer := read(port / "link_layer"),
+            _routable_gids(port) if link_layer == "Ethernet" else [],
+        )
+        for device in children(root / "class/infiniband")
+        for port in children(device / "ports")
+        if port.name.isdigit()
+    ]
+
+
+def _routable_gids(port: Path) -> list[int]:
+    found = []
+    for entry in children(port / "gids"):
+        try:
+            gid, index = ipaddress.IPv6Address(read(entry)), int(entry.name)
+        except ValueError:
+            continue
+        address = gid.ipv4_mapped or gid
+        if address.is_unspecified or address.is_link_local:
+            continue
+        if "v2" in read(port / "gid_attrs/types" / entry.name):
+            found.append((address.version, index))
+    return [index for _, index in sorted(found)]
+
+
+def selected(ports: list[Port], hca_list: str | None) -> list[Port]:
+    """The ports that an NCCL_IB_HCA value takes: `[^][=]name[:port],...`, names as prefixes."""
+    text = hca_list or ""
+    exclude, text = text.startswith("^"), text.removeprefix("^")
+    exact, text = text.startswith("="), text.removeprefix("=")
+    entries = [[*entry.split(":"), ""][:2] for entry in text.split(",") if entry]
+
+    def listed(port: Port) -> bool:
+        return any(
+            (port.device == name if exact else port.device.startswith(name))
+            and number in ("", str(port.number))
+            for name, number in entries
+        )
+
+    return [port for port in ports if not entries or listed(port) != exclude]

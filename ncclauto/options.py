@@ -1,0 +1,200 @@
+"""The options: one table behind keyword arguments, flags and `NCCLAUTO_*` variables."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from ncclauto.remedies import REMEDIES
+from ncclauto.report import misuse
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The options that steer the search. All participants follow rank 0's."""
+
+    backend: str = "auto"
+    engine: str = "auto"
+    trial_timeout: float | None = None
+    budget: float | None = None
+    keep: list[str] = field(default_factory=list)
+    skip: list[str] = field(default_factory=list)
+    require: list[str] = field(default_factory=list)
+    cache: bool = True
+
+    @property
+    def patience(self) -> float:
+        """How long a participant may be silent, and twice how long a worker may take to die."""
+        return min(60.0, 6 + 2 * (self.trial_timeout or math.inf))
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Policy
+    nccl_lib: str | None = None
+    nproc: int | None = None
+    join_timeout: float = 600.0
+    nnodes: int | None = None
+    node_rank: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    env_file: str | None = None
+    log_dir: str | None = None
+    disable: bool = False
+
+
+def backends(text: str) -> list[str]:
+    """The backends that a string such as "cpu:gloo,cuda:nccl" names."""
+    return list(dict.fromkeys(part.rpartition(":")[2] for part in text.split(",")))
+
+
+def _backend(value: Any) -> str:
+    text = str(value).lower()
+    if text == "auto" or (
+        re.fullmatch(r"nccl|gloo|\w+:\w+(,\w+:\w+)*", text) and {*backends(text)} <= TRIED_BACKENDS
+    ):
+        return text
+    raise ValueError("auto, nccl or gloo")
+
+
+def _choice(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return str(value)
+
+    return parse
+
+
+def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch("[0-9]{1,9}", str(value)) or not lowest <= int(value) <= highest:
+            raise ValueError(f"a whole number from {lowest} to {highest}")
+        return int(value)
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError):
+        seconds = 0
+    if isinstance(value, bool) or not 0 < seconds < math.inf:
+        raise ValueError("a number of seconds above 0")
+    return min(seconds, 1e8)
+
+
+def _switch(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("on", "1", "true", "yes", "off", "0", "false", "no"):
+        raise ValueError("on or off")
+    return word in ("on", "1", "true", "yes")
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a path")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _file(value: Any) -> str:
+    if not os.path.exists(_path(value)) or os.path.isdir(_path(value)):
+        raise ValueError("a file that exists")
+    return _path(value)
+
+
+def _address(value: Any) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F.]*:[\w:.%]+\]?", str(value)):
+        raise ValueError("a host name or address, without a port")
+    return str(value).strip("[]")
+
+
+def _variable(value: Any) -> str:
+    if not re.fullmatch(r"[A-Z][A-Z0-9_]*", str(value)):
+        raise ValueError("a variable's name, such as NCCL_IB_DISABLE")
+    return str(value)
+
+
+def _several(parse: Callable[[Any], str]) -> Callable[[Any], list[str]]:
+    def parse_all(value: Any) -> list[str]:
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return sorted({parse(word.strip()) for item in items for word in str(item).split(",")})
+
+    return parse_all
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Callable[[Any], object]
+    metavar: str
+    help: str
+    repeatable: bool = False
+
+
+TRIED_BACKENDS = {"nccl", "gloo"}
+OPTIONS = {
+    "backend": Option(_backend, "auto|nccl|gloo", "auto: nccl with GPUs, gloo without"),
+    "engine": Option(
+        _choice("auto", "native", "torch"), "auto|native|torch", "call libnccl directly, or torch"
+    ),
+    "nccl_lib": Option(_file, "PATH", "libnccl for the native engine (default: torch's)"),
+    "nproc": Option(_integer(1, 1024), "N", "ranks on this node (default: all GPUs; gloo: 2)"),
+    "trial_timeout": Option(_seconds, "S", "replaces every stage's deadline in a trial"),
+    "join_timeout": Option(_seconds, "S", "how long to wait for the others (default: 600)"),
+    "budget": Option(_seconds, "S", "limit for the whole search"),
+    "nnodes": Option(_integer(1, 10**6), "N", "number of nodes, without a launcher"),
+    "node_rank": Option(_integer(0, 10**6), "N", "this node's index, from 0"),
+    "master_addr": Option(_address, "HOST", "address of node 0"),
+    "master_port": Option(_integer(1, 65535), "PORT", "port on node 0 (default: 29500)"),
+    "env_file": Option(_file, "FILE", "run the trials under this file's variables"),
+    "keep": Option(_several(_variable), "NAME", "never change this variable", True),
+    "skip": Option(_several(_choice(*REMEDIES)), "REMEDY", "never try this remedy", True),
+    "require": Option(_several(_choice("rdma", "p2p")), "rdma|p2p", "fail without it", True),
+    "cache": Option(_switch, "on|off", "try the last answer first (default: off for probe)"),
+    "log_dir": Option(_path, "DIR", "keep every trial's logs here"),
+    "disable": Option(_switch, "on|off", "run no trials; must be set on every rank"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve(
+    given: Mapping[str, object],
+    environ: Mapping[str, str],
+    spell: Callable[[str], str] = str,
+    **defaults: object,
+) -> Options:
+    """Check the options. What the caller gave wins over variables, and those over `defaults`."""
+    for name in given.keys() - OPTIONS.keys():
+        close = difflib.get_close_matches(name, OPTIONS, 1)
+        raise misuse(f"unknown option {name!r}" + "".join(f"; did you mean {c!r}?" for c in close))
+    values: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        variable = f"NCCLAUTO_{name.upper()}"
+        sources = (
+            (spell(name), given.get(name)),
+            (variable, environ.get(variable) or None),
+            (spell(name), defaults.get(name)),
+        )
+        for source, value in [source for source in sources if source[1] is not None][:1]:
+            try:
+                values[name] = option.parse(value)
+            except ValueError as error:
+                shown = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+                raise misuse(f"{source} must be {error}, not {shown!r}") from None
+    # People say `--keep IB_DISABLE`, too.
+    keep = values.get("keep", [])
+    values["keep"] = [*keep, *(f"NCCL_{name}" for name in keep if not name.startswith("NCCL_"))]
+    policy = Policy(**{k: values.pop(k) for k in Policy.__dataclass_fields__ if k in values})
+    if policy.engine == "native" and "gloo" in policy.backend:
+        raise misuse("the native engine runs only NCCL; leave the engine on auto for gloo")
+    if policy.engine == "torch" and "nccl_lib" in values:
+        raise misuse(f"{spell('nccl_lib')} is for the native engine; torch loads its own NCCL")
+    return Options(policy, **values)

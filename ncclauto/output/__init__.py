@@ -1,0 +1,1 @@
+"""Where results go: env files, the cache and the terminal."""

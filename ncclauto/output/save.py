@@ -1,0 +1,204 @@
+"""Writes a result into an env file, beside whatever the user keeps there.
+
+Our lines lie between two marker comments. A format without comments has the `RECORD` line, which
+lists them. The text depends on nothing but the report, so every node of a job writes the same.
+"""
+
+import os
+import re
+import shlex
+import tempfile
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ncclauto import settings, variables
+from ncclauto.output import envfile, files, formats
+from ncclauto.output.formats import FORMATS, Format
+from ncclauto.report import Env, Finding, Report, listing, misuse
+from ncclauto.settings import RECORD, Changes
+
+BEGIN, END = "# >>> ncclauto >>>", "# <<< ncclauto <<<"
+_SET_ASIDE = "# replaced by ncclauto: "
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path | None  # None is stdout
+    format: Format
+
+    def __str__(self) -> str:
+        return str(self.path or "stdout")
+
+
+def target(name: str, format_name: str | None) -> Target:
+    """Where `--save name` goes. Raises now for all that would make the save fail later."""
+    if name == "-":
+        return Target(None, FORMATS[format_name or "sh"])
+    path = Path(os.path.expanduser(name))
+    dialect = FORMATS[format_name] if format_name else formats.by_name(path) or FORMATS["sh"]
+    real = Path(os.path.realpath(path))
+    try:
+        if not name or name.endswith("/") or (real.exists() and not real.is_file()):
+            raise misuse(f"cannot save to {name!r}: not a regular file (use - for stdout)")
+        if not format_name and path.suffix in (".json", ".yaml", ".yml", ".conf", ".py"):
+            raise misuse(f"cannot save to {name}: not an env file's name; choose a --format")
+        if real.exists():
+            real.open("ab").close()
+            _theirs(_text(path), dialect, path)
+        tempfile.TemporaryFile(dir=real.parent).close()
+    except OSError as error:
+        raise misuse(f"cannot save to {name}: {error.strerror}") from None
+    return Target(path, dialect)
+
+
+def render(report: Report, dialect: Format, before: Mapping[str, str], stale: Env) -> list[str]:
+    """Our lines. `before` is the environment that was probed; `stale` undoes an earlier result."""
+    changes = Changes(report.env, report.host_env)
+    if changes.host_env and (not dialect.shell or any("#" in host for host in changes.host_env)):
+        names = listing(sorted(set().union(*changes.host_env.values())))
+        raise misuse(
+            f"{names} must differ between hosts, which {dialect.consumer} cannot express; use "
+            "`ncclauto run` on each node, or ncclauto.configure()"
+        )
+    lines = [f"# {line}" for line in _comments(report)] if dialect.comments else []
+    common = dict(changes.env) if dialect.shell else _without_unsets(report, dialect)
+    if dialect.shell:  # sourcing the file again must take the old answer out of the shell
+        gone = {name: old for name, old in stale.items() if name not in changes.names()}
+        common = gone | ({RECORD: None} if gone and not changes else {}) | common
+    if changes.env and not changes.host_env:
+        common |= settings.record({name: common[name] for name in changes.env}, before)
+    lines += _statements(common, dialect)
+    if changes.host_env:
+        lines.append('case "$(uname -n)" in')
+        for host, env in changes.host_env.items():
+            own = _statements(env | settings.record(changes.on(host), before), dialect)
+            lines.append(f"  {shlex.quote(host)}) {'; '.join(own)} ;;")
+        lines.append("esac")
+    return [BEGIN, *lines, END] if dialect.comments else lines
+
+
+def _comments(report: Report) -> Iterator[str]:
+    hosts = listing(report.hosts, 8)
+    paragraphs = [f"Tested with {report.backend} on {hosts}. `ncclauto probe` rewrites this block."]
+    if not report.verified:
+        paragraphs = ["No trial could run, so nothing was verified."]
+    elif not report.env and not report.host_env:
+        paragraphs.append("Nothing needs changing.")
+    for remedy in report.remedies:
+        paragraphs.append(f"{remedy.name}: {remedy.reason}")
+        paragraphs.append(f"Cost: {remedy.cost}. {remedy.effect} {remedy.repair}")
+    if report.env and len(report.hosts) == 1:
+        paragraphs.append("This answer is for one node only; probe again for a job on several.")
+    if report.host_env:
+        paragraphs.append("Values differ by host: source this file on each one.")
+    for paragraph in paragraphs:
+        text = "".join(c if c.isprintable() else " " for c in paragraph)
+        yield from textwrap.wrap(text, 94, break_on_hyphens=False)
+
+
+def _without_unsets(report: Report, dialect: Format) -> Env:
+    version = [int(part) for part in re.findall(r"\d+", report.nccl_version)] or [0, 0, 0]
+    code = sum(part * scale for part, scale in zip(version, (10000, 100, 1), strict=False))
+    env: Env = {}
+    for name, value in report.env.items():
+        env[name] = variables.explicit_default(name, code) if value is None else value
+        if env[name] is None or not (env[name] or re.fullmatch(dialect.values, "")):
+            raise misuse(
+                f"the job needs {name} unset, which {dialect.consumer} cannot express; remove it "
+                "from where it is set, and probe again"
+            )
+    return env
+
+
+def _statements(env: Env, dialect: Format) -> list[str]:
+    for name, value in env.items():
+        if value is not None and not re.fullmatch(dialect.values, value):
+            raise misuse(f"{dialect.consumer} would change the value {value!r} of {name}")
+    return [f"unset {k}" if v is None else dialect.assign(k, v) for k, v in env.items()]
+
+
+def write(where: Target, ours: list[str], keep_old: bool) -> bool:
+    """With `keep_old`, a file that exists is left as it is, and the result is false."""
+    path, dialect = where.path, where.format
+    assert path is not None
+    try:
+        old = _text(path) if path.exists() else None
+        if old is not None and keep_old:
+            return False
+        before, after = _theirs(old or "", dialect, path)
+        names = {name for line in ours if (name := envfile.name_of(line))}
+        if dialect.shell:
+            names |= {line.split()[1] for line in ours if line.startswith("unset ")}
+        if any(envfile.name_of(line) in names for line in after):  # ours must come last to count
+            before, after = before + after, []
+        if not dialect.repeats:
+            before = [
+                _SET_ASIDE + line if envfile.name_of(line) in names else line for line in before
+            ]
+        new = "".join(line + "\n" for line in (*before, *ours, *after))
+        if new != old:
+            files.replace(path, new.encode(errors="surrogateescape"))
+    except OSError as error:
+        raise misuse(f"cannot save to {path}: {error.strerror}") from None
+    return True
+
+
+def _text(path: Path) -> str:
+    data = envfile.read_bytes(path)
+    if b"\0" in data:
+        raise misuse(f"cannot save to {path}: it is not UTF-8 text")
+    return data.decode(errors="surrogateescape")
+
+
+def _theirs(text: str, dialect: Format, path: Path) -> tuple[list[str], list[str]]:
+    """The user's lines, before ours and after them."""
+    lines = [line.removeprefix(_SET_ASIDE) for line in text.removesuffix("\n").split("\n") if text]
+    marks = [
+        (n, line.strip("\ufeff \r"))
+        for n, line in enumerate(lines)
+        if line.strip("\ufeff \r") in (BEGIN, END)
+    ]
+    if marks and [mark for _, mark in marks] != [BEGIN, END]:
+        raise misuse(f"cannot save to {path}: line {marks[-1][0] + 1} has a stray ncclauto marker")
+    start, end = (marks[0][0], marks[1][0] + 1) if marks else (0, len(lines))
+    inside = lines[start:end]
+    # Each recorded value accounts for one line, the last: an earlier twin is the user's.
+    for record in [line for line in inside if envfile.name_of(line) == RECORD]:
+        inside.remove(record)
+        for name, (value, _) in settings.recorded(record.partition("=")[2].strip()).items():
+            own = f"unset {name}" if value is None else dialect.assign(name, value)
+            twins = [n for n, line in enumerate(inside) if line.strip() == own]
+            if twins:
+                del inside[twins[-1]]
+    if not marks:
+        return inside, []
+    # A line that the user has added or edited between the markers moves out, and is not lost.
+    return lines[:start] + [line for line in inside if _is_foreign(line)], lines[end:]
+
+
+def _is_foreign(line: str) -> bool:
+    ours = r"""\ufeff?(#.*|unset (NCCL|GLOO)\w+|case "\$\(uname -n\)" in|  \S+\) .* ;;|esac)\s*"""
+    return not re.fullmatch(ours, line)
+
+
+def notes(where: Target, report: Report) -> Iterator[Finding]:
+    """What the user must know about the file's consumer."""
+    if where.format.name != "deepspeed" or not report.env:
+        return
+    if len(report.hosts) == 1:
+        yield Finding(
+            "deepspeed-one-node",
+            "warning",
+            f"DeepSpeed ignores {where} on one node.",
+            "Start the job as `ncclauto run -- deepspeed ...`, or save env.sh and source it.",
+        )
+    if any(re.search("[,^]", value or "") for value in report.env.values()):
+        yield Finding(
+            "deepspeed-quoting",
+            "warning",
+            f"A value in {where} holds `^` or a comma, which only DeepSpeed's default launcher "
+            "(pdsh) passes on unchanged.",
+            "With --launcher openmpi or slurm, call ncclauto.configure() in the script.",
+        )

@@ -1,0 +1,125 @@
+"""What a probe returns, and the errors that carry it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Severity = Literal["error", "warning", "info"]
+Result = Literal["pass", "crash", "hang", "error", "wrong-result"]
+Cost = Literal["none", "small", "some", "large"]
+Env = dict[str, str | None]  # None means unset
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that ncclauto found out, and what to do about it."""
+
+    code: str
+    severity: Severity
+    message: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.advice}".strip()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the checked all-reduces under one set of changes."""
+
+    name: str
+    env: Env
+    host_env: dict[str, Env]
+    outcome: Result
+    seconds: float
+    detail: str
+    backend: str
+    engine: str
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """A remedy that the result uses: why it is there, what it costs, and the real repair."""
+
+    name: str
+    env: Env
+    host_env: dict[str, Env]
+    reason: str
+    cost: Cost
+    effect: str
+    repair: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The verdict, the same on every rank. docs/reference.md describes each field."""
+
+    schema: int = SCHEMA
+    ok: bool = False
+    verified: bool = False
+    backend: str = ""
+    engine: str = ""
+    world_size: int = 0
+    env: Env = field(default_factory=dict)
+    host_env: dict[str, Env] = field(default_factory=dict)
+    transports: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
+    remedies: list[Workaround] = field(default_factory=list)
+    confirmations: list[Trial] = field(default_factory=list)
+    node_trials: list[Trial] = field(default_factory=list)
+    source: Literal["search", "cache", "inherited", "none"] = "none"
+    hosts: list[str] = field(default_factory=list)
+    python: str = ""
+    nccl_lib: str = ""
+    nccl_version: str = ""
+    bus_bandwidth_gb_s: float | None = None
+    bandwidth_message_bytes: int | None = None
+    not_tested: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return asdict(self)
+
+
+class Error(RuntimeError):
+    """The job cannot start. `report` says why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(str(f) for f in self.report.findings if f.severity == "error")
+
+
+class UsageError(Error, ValueError):
+    """An option, a launcher's variable or an input file is wrong."""
+
+
+def failure(code: str, message: str, advice: str = "") -> Error:
+    return Error(Report(findings=[Finding(code, "error", message, advice)]))
+
+
+def misuse(message: str) -> UsageError:
+    return UsageError(Report(findings=[Finding("usage", "error", message)]))
+
+
+def by_importance(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors, warnings, then information, each in the order given and without repeats."""
+    order = ("error", "warning", "info")
+    return sorted(dict.fromkeys(findings), key=lambda finding: order.index(finding.severity))
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """Names for a message, which must fit on a screen however large the job is."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""One call of ncclauto on every participant: meet, survey, search, and agree on a report."""

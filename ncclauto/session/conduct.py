@@ -1,0 +1,129 @@
+"""One call from start to end, on any participant, and the changes that follow from it."""
+
+import os
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ncclauto import settings, wire
+from ncclauto.agreement.mailbox import Mailbox
+from ncclauto.agreement.party import Follower, Leader, garbled
+from ncclauto.options import backends
+from ncclauto.report import Env, Error, Finding, Report, UsageError, failure, misuse
+from ncclauto.session import proof
+from ncclauto.session.call import Call
+from ncclauto.session.lead import Lead
+from ncclauto.session.messages import Seat
+from ncclauto.session.participant import Participant
+from ncclauto.settings import Changes
+
+
+@dataclass(frozen=True)
+class Agreed:
+    report: Report
+    seat: Seat = field(default_factory=Seat)
+    nccl_lib: str = ""
+    store: Any = None
+    prefix: str = ""  # keys under it are new
+
+
+def conduct(call: Call) -> Agreed:
+    """Failure is a report whose `ok` is false. Raises only for misuse."""
+    if call.options.disable:
+        return Agreed(unverified(call, "disabled", "NCCLAUTO_DISABLE is set"))
+    _check_log_dir(call.options.log_dir)
+    try:
+        with Participant(call) as participant:
+            participant.warm_up()
+            agreed = _take_part(call, participant)
+    except OSError as error:
+        if call.job.size > 1:  # the others must not start without us
+            raise failure(
+                "cannot-probe", f"ncclauto could not start its trials: {error}"
+            ) from error
+        return Agreed(unverified(call, "cannot-probe", f"No trial could be started ({error})"))
+    if any(finding.code == "usage" for finding in agreed.report.findings):
+        raise UsageError(agreed.report)
+    return agreed
+
+
+def unverified(call: Call, code: str, why: str) -> Report:
+    finding = Finding(code, "warning", f"{why}, so nothing was verified or changed.")
+    backend = call.options.policy.backend
+    return Report(ok=True, backend=backend, world_size=call.job.size, findings=[finding])
+
+
+def _check_log_dir(folder: str | None) -> None:
+    if folder:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise misuse(f"cannot keep logs in {folder}: {error.strerror}") from None
+
+
+def _take_part(call: Call, participant: Participant) -> Agreed:
+    job, timeout, mailbox = call.job, call.options.join_timeout, None
+    if job.size > 1:
+        import torch.distributed  # noqa: F401  (here, so that the time is not the others' lateness)
+
+        deadline = time.monotonic() + timeout
+        mailbox = Mailbox(lambda: call.meeting.connect(job.size, deadline), job.index, job.size)
+    where, say = str(call.meeting), call.progress.say
+
+    if mailbox is None or job.index == 0:
+        participant.party = leader = Leader(job, mailbox, where, say)
+        lead = Lead(call, leader, participant.serve)
+        report = failure(
+            "participant-lost", f"{job.noun.capitalize()} 0 left in mid-search."
+        ).report
+        try:
+            report = lead.decide()
+        finally:
+            leader.announce(report, dict(enumerate(lead.seats)))
+        seat = lead.seats[0] if lead.seats else Seat()
+    else:
+        participant.party = follower = Follower(job, mailbox, where, say)
+        try:
+            decided = follower.follow(participant.serve, participant.host.name, timeout)
+            report, seat = _accept(call, decided.verdict, decided.part)
+        except Error as error:
+            backend = call.options.policy.backend
+            report, seat = replace(error.report, backend=backend, world_size=job.size), Seat()
+    store, prefix = (mailbox.store, mailbox.prefix) if mailbox else (None, "")
+    return Agreed(report, seat, participant.host.nccl_lib, store, prefix)
+
+
+def _accept(call: Call, verdict: object, part: object) -> tuple[Report, Seat]:
+    try:
+        report = wire.load(Report, verdict)
+        call.accept(Changes(report.env, report.host_env))
+        if report.ok and not (part and {*backends(report.backend)} <= {"nccl", "gloo"}):
+            raise ValueError("not a verdict")
+        return report, wire.load(Seat, part or {"local_rank": call.job.index})
+    except ValueError as error:
+        raise garbled(error) from None
+
+
+def exports(call: Call, agreed: Agreed) -> Env:
+    """What turns the caller's environment into the one that passed."""
+    report = agreed.report
+    if report.source == "inherited":
+        return {}
+    if not report.verified:
+        return dict(call.file.changes)
+    changes = Changes(report.env, report.host_env).on(agreed.seat.host)
+    changes = call.reset | changes | settings.record(changes, call.baseline)
+    record = proof.Proof(
+        here=proof.here(settings.applied(changes, call.environ)),
+        hosts=proof.hosts(report.hosts),
+        gpus=agreed.seat.host_gpus,
+        nccl_lib=agreed.nccl_lib,
+        backends=backends(report.backend),
+        engine=report.engine,
+        world_size=report.world_size,
+        transports=report.transports,
+        owner=[] if call.purpose == "run" else [os.getpid(), call.job.index, call.job.size],
+    )
+    return changes | {proof.VARIABLE: record.encode()}

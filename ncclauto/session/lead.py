@@ -1,0 +1,224 @@
+"""Rank 0's decisions: the backend, the engine, whether to probe at all, and the job's report."""
+
+from dataclasses import replace
+
+from ncclauto import wire
+from ncclauto.agreement.party import Leader, Serve, garbled
+from ncclauto.diagnosis import conclusions, gpu_checks
+from ncclauto.fixes import Situation
+from ncclauto.host.facts import version_text
+from ncclauto.options import backends
+from ncclauto.output.cache import Cache
+from ncclauto.report import Error, Finding, Report, by_importance, failure, listing, misuse
+from ncclauto.session import proof
+from ncclauto.session.call import Call
+from ncclauto.session.inquiry import inquire
+from ncclauto.session.messages import Member, Seat
+from ncclauto.session.roster import Roster
+from ncclauto.session.trials import Trials
+from ncclauto.settings import Changes
+
+
+class Lead:
+    def __init__(self, call: Call, party: Leader, serve: Serve) -> None:
+        self.call, self.party, self.serve = call, party, serve
+        self.policy = call.options.policy
+        self.report = Report(backend=self.policy.backend, world_size=call.job.size)
+        self.seats: list[Seat] = []
+        self.trials: Trials | None = None
+
+    def decide(self) -> Report:
+        try:
+            self.party.patience = self.policy.patience
+            self.party.join(self.call.options.join_timeout)
+            self._decide()
+        except Error as error:
+            unfinished = self.trials.take_record() if self.trials else []
+            self.report = replace(
+                self.report,
+                ok=False,
+                trials=self.report.trials + unfinished,
+                findings=error.report.findings + self.report.findings,
+                suspects=error.report.suspects,
+            )
+        report = replace(self.report, findings=by_importance(self.report.findings))
+        if report.ok and report.verified:
+            return report
+        return replace(report, verified=False, env={}, host_env={}, remedies=[])
+
+    def _decide(self) -> None:
+        replies = self.party.ask(self.serve, "survey", self.policy)
+        try:
+            roster = Roster([wire.load(Member, reply) for reply in replies], self.call.job.per_node)
+        except ValueError as error:
+            raise garbled(error) from None
+        backend, first = self.policy.backend, roster.hosts[0]
+        if backend == "auto":
+            wanted = self.policy.engine == "native" or any(
+                m.host.gpus.expected for m in roster.members
+            )
+            backend = "nccl" if wanted else "gloo"
+        names = sorted(backends(backend), reverse=True)  # nccl first: its seats are the job's
+        nccl = "nccl" in names
+        self.report = replace(
+            self.report,
+            ok=True,
+            verified=True,
+            backend=backend,
+            hosts=list(roster.on_host),
+            python=first.python,
+            nccl_lib=first.nccl_lib if nccl else "",
+            nccl_version=version_text(first.nccl_version) if nccl else "",
+            findings=list(roster.findings(nccl)),
+        )
+        if self.policy.backend == "auto" and not nccl:
+            self._add(_on_gloo(roster))
+        engine = self._engine(roster) if nccl else "torch"
+        self.seats = roster.seats(names[0])
+        self.report = replace(self.report, world_size=sum(len(s.devices) for s in self.seats))
+        if self._inherit(roster, names):
+            return
+        for name in names:
+            if self.report.ok:
+                self._inquire(roster, name, engine if name == "nccl" else "torch")
+        self._check_in_time(roster)
+
+    def _add(self, finding: Finding) -> None:
+        self.report = replace(self.report, findings=[*self.report.findings, finding])
+
+    def _engine(self, roster: Roster) -> str:
+        """The engine for NCCL. Raises where the job could not use NCCL at all."""
+        members, asked = roster.members, self.policy.engine
+        self._refuse(roster, [member.no_gpu for member in members])
+        for member in members:
+            if member.own_library and member.host.nccl_error:
+                raise misuse(f"{member.host.nccl_lib} is not a libnccl: {member.host.nccl_error}")
+        native = all(m.host.nccl_lib and not m.host.nccl_error for m in members)
+        cpu = [
+            None if m.host.torch.has_nccl else gpu_checks.cpu_torch(m.host, "error")
+            for m in members
+        ]
+        if asked == "native" and not native:
+            raise failure(
+                "no-libnccl",
+                "The native engine needs a libnccl.so.2, and none that loads was found.",
+                "Name one with --nccl-lib, or leave the engine on auto.",
+            )
+        if asked == "torch" or not native or self.call.purpose == "group":
+            self._refuse(roster, cpu)
+        for finding in roster.gather([[f] if f else [] for f in cpu]):
+            self._add(replace(finding, severity="warning"))
+        return "native" if native and asked != "torch" else "torch"
+
+    def _refuse(self, roster: Roster, findings: list[Finding | None]) -> None:
+        hosts = list(dict.fromkeys(roster.host_of[i] for i, f in enumerate(findings) if f))
+        if hosts:
+            errors = roster.gather([[f] if f else [] for f in findings])[:6]
+            codes = {finding.code for finding in errors}
+            kept = [finding for finding in self.report.findings if finding.code not in codes]
+            self.report = replace(self.report, findings=kept)
+            suspects = hosts if len(hosts) < len(roster.hosts) else []
+            raise Error(Report(findings=errors, suspects=suspects))
+
+    def _inherit(self, roster: Roster, names: list[str]) -> bool:
+        """Skip the trials if every participant was started under a pass that covers it."""
+        hosts = proof.hosts(roster.on_host)
+        for member, seat in zip(roster.members, self.seats, strict=True):
+            held = member.proof
+            if not (
+                held
+                and held.hosts == hosts
+                and {*names} <= {*held.backends}
+                and {*seat.host_gpus} <= {*held.gpus}
+                and ("nccl" not in names or held.nccl_lib == member.host.nccl_lib)
+                and (held.world_size > 1 or self.report.world_size == 1)
+            ):
+                return False
+        if self.policy.require or not held:  # a proof does not say what was required of it
+            return False
+        changes = Changes()
+        for name in sorted({name for member in roster.members for name in member.earlier}):
+            values = {h: roster.members[i[0]].earlier.get(name) for h, i in roster.on_host.items()}
+            changes |= Changes.per_host(name, values)
+        self.report = replace(
+            self.report,
+            source="inherited",
+            engine=held.engine,
+            transports=held.transports,
+            env=changes.env,
+            host_env=changes.host_env,
+            findings=[],  # they were given when the trials ran
+        )
+        return True
+
+    def _inquire(self, roster: Roster, backend: str, engine: str) -> None:
+        situation = Situation(backend, roster.hosts, self.report.world_size, self.policy)
+        self.trials = Trials(
+            self.party, self.serve, roster, self.seats, situation, self.call.progress
+        )
+        self.trials.engine = engine
+        confirm = (engine, self.policy.engine) == ("native", "auto") and all(
+            member.host.torch.has_nccl and not member.own_library for member in roster.members
+        )
+        cache = Cache(situation, self.seats, self.call.environ) if self.policy.cache else None
+        found = inquire(self.trials, confirm, self.call.purpose == "save", cache)
+        found = replace(found, not_tested=found.not_tested + conclusions.not_tested(situation))
+        self.report = _joined(self.report, found)
+
+    def _check_in_time(self, roster: Roster) -> None:
+        """NCCL reads its settings once, so it is too late for a process that has used it."""
+        changes = Changes(self.report.env, self.report.host_env)
+        late = [
+            index
+            for index, member in enumerate(roster.members)
+            for name, value in changes.on(roster.host_of[index]).items()
+            if member.nccl_used
+            and name.startswith("NCCL_")
+            and (name, value) not in member.earlier.items()
+        ]
+        if late and self.report.ok and self.call.exports:
+            raise failure(
+                "nccl-already-used",
+                f"The job needs {changes}, but rank {listing(dict.fromkeys(late))} has already "
+                "started NCCL, which reads its settings only once.",
+                "Call ncclauto before any process group is made, or start the job as "
+                "`ncclauto run -- COMMAND`.",
+            )
+
+
+def _on_gloo(roster: Roster) -> Finding:
+    gpus = roster.hosts[0].gpus
+    if gpus.mask is None and (gpus.on_bus or gpus.cuda_lib):
+        return Finding(
+            "no-gpu",
+            "warning",
+            "This host has NVIDIA hardware or libraries, but the driver offers no GPU, so gloo was "
+            "tested and not NCCL.",
+            "Check `nvidia-smi`. A container needs `--gpus all`; a login node has no GPUs.",
+        )
+    return Finding("no-gpu", "info", "No GPU is visible, so gloo was tested and not NCCL.")
+
+
+def _joined(job: Report, found: Report) -> Report:
+    """The job's report with one more backend's. Single values are those of the first backend."""
+    lead = job if job.engine else found
+    changes = Changes(job.env, job.host_env) | Changes(found.env, found.host_env)
+    return replace(
+        job,
+        ok=found.ok,
+        verified=job.verified and found.verified,
+        engine=lead.engine,
+        source=lead.source,
+        bus_bandwidth_gb_s=lead.bus_bandwidth_gb_s,
+        bandwidth_message_bytes=lead.bandwidth_message_bytes,
+        env=changes.env,
+        host_env=changes.host_env,
+        transports=job.transports + found.transports,
+        trials=job.trials + found.trials,
+        confirmations=job.confirmations + found.confirmations,
+        node_trials=job.node_trials + found.node_trials,
+        findings=found.findings + job.findings,
+        remedies=job.remedies + found.remedies,
+        suspects=found.suspects or job.suspects,
+        not_tested=list(dict.fromkeys(job.not_tested + found.not_tested)),
+    )

@@ -1,0 +1,48 @@
+"""The record of a pass, which child processes inherit so that they need not probe again."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ncclauto import variables, wire
+from ncclauto.host.facts import digest, identity
+
+VARIABLE = "NCCLAUTO_VERIFIED"
+
+
+@dataclass(frozen=True)
+class Proof:
+    here: str  # this host, and the settings that passed
+    hosts: str
+    gpus: list[str]
+    nccl_lib: str
+    backends: list[str]
+    engine: str
+    world_size: int
+    transports: list[str]
+    owner: list[int]  # pid, rank and world size, when a rank's own process made it
+
+    def encode(self) -> str:
+        """Launchers pass variables through shells, with no quoting to rely on."""
+        return base64.urlsafe_b64encode(wire.dumps(self).encode()).decode()
+
+
+def here(environ: Mapping[str, str]) -> str:
+    names = [
+        name for name in environ if variables.is_transport(name) and variables.is_suspect(name)
+    ]
+    return digest(identity(environ), sorted((name, environ[name]) for name in names))
+
+
+def hosts(names: Iterable[str]) -> str:
+    return digest(sorted(names))
+
+
+def inherited(environ: Mapping[str, str]) -> Proof | None:
+    """The proof in `environ`, if it is about this host and nothing has been changed since."""
+    try:
+        proof = wire.load(Proof, json.loads(base64.urlsafe_b64decode(environ.get(VARIABLE, ""))))
+    except ValueError:
+        return None
+    return proof if proof.here == here(environ) else None

@@ -1,0 +1,168 @@
+"""Rank 0's side of a trial: orders it on all participants, and merges what they saw."""
+
+import math
+import time
+from dataclasses import replace
+
+from ncclauto import variables, wire
+from ncclauto.agreement.party import Leader, Serve, garbled
+from ncclauto.diagnosis import outcome as outcomes
+from ncclauto.diagnosis.outcome import DEVICE, DONE, START, Outcome
+from ncclauto.fixes import Situation, combine, label
+from ncclauto.report import Trial
+from ncclauto.search import Fixes
+from ncclauto.session.call import Progress
+from ncclauto.session.interfaces import Interfaces
+from ncclauto.session.messages import Part, Plan, Seat
+from ncclauto.session.roster import Roster
+from ncclauto.settings import Changes
+from ncclauto.suspects import Team
+
+
+class Trials:
+    """Runs the trials of one backend, and keeps their record."""
+
+    def __init__(
+        self,
+        party: Leader,
+        serve: Serve,
+        roster: Roster,
+        seats: list[Seat],
+        situation: Situation,
+        progress: Progress,
+    ) -> None:
+        self.party, self.serve, self.roster, self.seats = party, serve, roster, seats
+        self.situation, self.progress = situation, progress
+        self.interfaces = Interfaces(party, serve, roster, situation.backend)
+        self.aligned = roster.aligned if situation.backend == "nccl" else Changes()
+        self.engine = ""
+        self.deadline = time.monotonic() + (situation.policy.budget or math.inf)
+        self.record: list[Trial] = []
+        self.prepared: object = None
+        self.devices_opened = False
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def changes(self, fixes: Fixes) -> Changes:
+        return self.aligned | combine(fixes, self.situation)
+
+    def take_record(self) -> list[Trial]:
+        record, self.record = self.record, []
+        return record
+
+    def run(self, fixes: Fixes, stretch: float = 1) -> Outcome:
+        if self.out_of_time:
+            return Outcome("hang", START, final="budget")
+        name = label(fixes, self.situation.backend)
+        self.progress.started(name)
+        everyone = tuple(self.roster.on_host)
+        (parts,), seconds = self._run(name, self.changes(fixes), [everyone], stretch)
+        outcome = self._judge(outcomes.across_hosts(parts))
+        self.progress.finished(self._note(name, fixes, outcome, seconds))
+        return (
+            outcome if outcome.passed or outcome.final else self.interfaces.examine(outcome, parts)
+        )
+
+    def run_teams(self, fixes: Fixes, teams: list[Team]) -> list[bool]:
+        name = "nodes" if len(teams[0]) == 1 else "pairs"
+        self.progress.started(f"{name}, side by side")
+        results, seconds = self._run(name, self.changes(fixes), teams, 1)
+        merged = [outcomes.merge(parts) for parts in results]
+        for team, outcome in zip(teams, merged, strict=True):
+            self._note("+".join(team), fixes, outcome, seconds)
+        return [outcome.passed for outcome in merged]
+
+    def _run(
+        self, name: str, changes: Changes, teams: list[Team], stretch: float
+    ) -> tuple[list[list[Outcome]], float]:
+        policy = self.situation.policy
+        plan = Plan(
+            name, self.situation.backend, self.engine, changes, policy.trial_timeout, stretch
+        )
+        crews = [sorted(i for host in team for i in self.roster.on_host[host]) for team in teams]
+        parts = self._parts(teams, crews)
+        start_up = self.engine, sorted(n for n in changes.names() if not variables.is_transport(n))
+        if start_up != self.prepared:
+            self.prepared = start_up
+            self.party.ask(self.serve, "prepare", plan, parts)
+        start = time.monotonic()
+        limit = self.deadline - start if policy.budget else None
+        self.party.ask(self.serve, "run", replace(plan, limit=limit), parts)
+        first = {self.party.notes.get(f"stop/{team}") for team in range(len(teams))}
+        replies = self.party.ask(self.serve, "end", None)
+        try:
+            results = [
+                [
+                    wire.load(Outcome, replies[i])
+                    for i in sorted(crew, key=lambda i: str(i) not in first)
+                ]
+                for crew in crews
+            ]
+        except ValueError as error:
+            raise garbled(error) from None
+        for result in results:
+            # Only every rank's own "done" is a pass, whatever else may have stopped it.
+            if all(part.passed for part in result) and any(part.phase < DONE for part in result):
+                raise garbled("a trial was stopped without a failure")
+            if any(part.phase == START for part in result):
+                self.prepared = None  # a helper may have died, and must be started in good time
+        return results, time.monotonic() - start
+
+    def _parts(self, teams: list[Team], crews: list[list[int]]) -> dict[int, Part]:
+        # A node that sits this round out plays in a team of no ranks.
+        parts = {i: Part(seat.host, -1, 0, 0, [], "") for i, seat in enumerate(self.seats)}
+        for number, (team, crew) in enumerate(zip(teams, crews, strict=True)):
+            size = sum(len(self.seats[index].devices) for index in crew)
+            store_host = "127.0.0.1" if len(team) == 1 else self.roster.members[crew[0]].host.name
+            rank = 0
+            for index in crew:
+                seat = self.seats[index]
+                parts[index] = Part(seat.host, number, rank, size, seat.devices, store_host)
+                rank += len(seat.devices)
+        return parts
+
+    def _judge(self, outcome: Outcome) -> Outcome:
+        """Mark the failures after which another trial would be pointless or harmful."""
+        opened, self.devices_opened = (
+            self.devices_opened,
+            self.devices_opened or outcome.phase > DEVICE,
+        )
+        kind = (
+            outcome.clue.signature.kind
+            if outcome.clue and outcome.result == "error"
+            else "transport"
+        )
+        if outcome.stuck:
+            return replace(
+                outcome, result="hang" if outcome.passed else outcome.result, final="stuck"
+            )
+        if outcome.passed:
+            return outcome
+        if self.out_of_time and "budget" in outcome.detail:
+            return replace(outcome, final="budget")
+        if opened and outcome.phase == DEVICE and self.situation.backend == "nccl":
+            return replace(outcome, final="gpu-lost")
+        if kind == "blocked" and not self.record:
+            return replace(outcome, final="blocked")
+        return outcome if kind == "transport" else replace(outcome, final="elsewhere")
+
+    def _note(self, name: str, fixes: Fixes, outcome: Outcome, seconds: float) -> Trial:
+        detail = ", ".join(outcome.transports) if outcome.passed else outcome.detail
+        if self.situation.nodes and not outcome.passed:
+            detail = f"{outcome.host}, {detail}"
+        changes = self.changes(fixes)
+        self.record.append(
+            Trial(
+                name,
+                changes.env,
+                changes.host_env,
+                outcome.result,
+                round(seconds, 2),
+                detail,
+                self.situation.backend,
+                self.engine,
+            )
+        )
+        return self.record[-1]

@@ -1,0 +1,107 @@
+"""Changes to an environment, and the record that tells ours from the user's."""
+
+import re
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, field
+
+from ncclauto import variables
+from ncclauto.report import Env
+
+# Lists each variable that we set as NAME/our value/earlier value. It travels with them through
+# files, shells and launchers, so it uses only characters that all of those leave alone.
+RECORD = "NCCLAUTO_SET"
+
+
+@dataclass(frozen=True)
+class Changes:
+    env: Env = field(default_factory=dict)
+    host_env: dict[str, Env] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.env or self.host_env)
+
+    def __or__(self, later: "Changes") -> "Changes":
+        hosts = {
+            host: {k: v for k, v in self.host_env.get(host, {}).items() if k not in later.env}
+            | later.host_env.get(host, {})
+            for host in self.host_env | later.host_env
+        }
+        return Changes(self.env | later.env, {host: env for host, env in hosts.items() if env})
+
+    @classmethod
+    def per_host(cls, name: str, values: Mapping[str, str | None]) -> "Changes":
+        """One value for all where the hosts agree, since people spread one file everywhere."""
+        if len(set(values.values())) == 1:
+            return cls({name: next(iter(values.values()))})
+        return cls({}, {host: {name: value} for host, value in values.items()})
+
+    def on(self, host: str) -> Env:
+        return self.env | self.host_env.get(host, {})
+
+    def names(self) -> set[str]:
+        return set(self.env).union(*self.host_env.values())
+
+    def check(self) -> None:
+        """Raise ValueError unless all of this is safe to accept from the store or the cache."""
+        for env in (self.env, *self.host_env.values()):
+            for name, value in env.items():
+                if not variables.may_receive(name, value):
+                    raise ValueError(f"{name!r:.40} may not be set to {value!r:.40}")
+
+    def __str__(self) -> str:
+        words = [f"unset {k}" if v is None else f"{k}={v}" for k, v in self.env.items()]
+        words += [f"{name} per host" for name in sorted(set().union(*self.host_env.values()))]
+        return " ".join(words)
+
+
+def apply(changes: Mapping[str, str | None], environ: MutableMapping[str, str]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            environ.pop(name, None)
+        else:
+            environ[name] = value
+
+
+def applied(changes: Mapping[str, str | None], environ: Mapping[str, str]) -> dict[str, str]:
+    result = dict(environ)
+    apply(changes, result)
+    return result
+
+
+def record(changes: Env, before: Mapping[str, str]) -> Env:
+    """The `RECORD` variable for `changes` made to the environment `before`."""
+    entries = [
+        f"{name}/{_escape(value)}/{_escape(before.get(name))}" for name, value in changes.items()
+    ]
+    return {RECORD: ":".join(entries) or None}
+
+
+def recorded(text: str) -> dict[str, tuple[str | None, str | None]]:
+    """Our value and the earlier one, for each name in a `RECORD` value."""
+    entries = [entry.split("/") for entry in text.split(":")]
+    return {
+        entry[0]: (_unescape(entry[1]), _unescape(entry[2]))
+        for entry in entries
+        if len(entry) == 3 and variables.is_suspect(entry[0])
+    }
+
+
+def undo(environ: Mapping[str, str]) -> Env:
+    """The changes that take an earlier result out again. What the user has since edited stays."""
+    entries = recorded(environ.get(RECORD, ""))
+    return {name: old for name, (ours, old) in entries.items() if environ.get(name) == ours}
+
+
+def _escape(value: str | None) -> str:
+    if value is None:
+        return "@"
+    data = value.encode(errors="surrogateescape")
+    return re.sub(rb"[^\w.-]", lambda match: b"+%02X" % match[0][0], data).decode()
+
+
+def _unescape(text: str) -> str | None:
+    if text == "@":
+        return None
+    data = text.encode(errors="surrogateescape")
+    data = re.sub(rb"\+(?!00)([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), data)
+    return data.decode(errors="surrogateescape")

@@ -1,0 +1,95 @@
+"""The C functions that we call, as nccl.h and cuda.h declare them."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+INT32, SUM = 2, 0
+NCCL_IN_PROGRESS = 7
+CUDA_NOT_READY = 600
+
+
+class UniqueId(ctypes.Structure):
+    # A structure, because it is passed by value; unsigned bytes, because it holds NULs.
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+NCCL: dict[str, list[Any]] = {
+    "ncclGetVersion": [POINTER(c_int)],
+    "ncclGetUniqueId": [POINTER(UniqueId)],
+    "ncclCommInitRank": [POINTER(c_void_p), c_int, UniqueId, c_int],
+    "ncclCommGetAsyncError": [c_void_p, POINTER(c_int)],
+    "ncclAllReduce": [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclSend": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclRecv": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclGroupStart": [],
+    "ncclGroupEnd": [],
+}
+# The names without _v2 are the ABI of 32-bit device pointers.
+CUDA: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuDeviceGetCount": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetUuid": [c_char_p, c_int],
+    "cuDeviceGetUuid_v2": [c_char_p, c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxSetCurrent": [c_void_p],
+    "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
+    "cuMemcpyHtoD_v2": [c_uint64, c_void_p, c_size_t],
+    "cuMemcpyDtoH_v2": [c_void_p, c_uint64, c_size_t],
+    "cuStreamCreate": [POINTER(c_void_p), c_uint],
+    "cuStreamQuery": [c_void_p],
+}
+
+
+class CallFailed(Exception):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Library:
+    """Calls by name, and raises `CallFailed` for any result but success."""
+
+    def __init__(self, path: str, signatures: dict[str, list[Any]]) -> None:
+        self.library = ctypes.CDLL(path)
+        self.signatures = signatures
+
+    def __call__(self, name: str, *arguments: object, accept: int = 0) -> int:
+        function = getattr(self.library, name)
+        function.argtypes = self.signatures[name]
+        status: int = function(*arguments)
+        if status not in (0, accept):
+            raise CallFailed(f"{name}: {self.describe(status)}", status)
+        return status
+
+    def integer(self, name: str, *arguments: object) -> int:
+        """Call a function whose first argument receives an int."""
+        value = c_int()
+        self(name, ctypes.byref(value), *arguments)
+        return value.value
+
+    def describe(self, status: int) -> str:
+        raise NotImplementedError
+
+
+class Cuda(Library):
+    def __init__(self) -> None:
+        super().__init__("libcuda.so.1", CUDA)
+
+    def describe(self, status: int) -> str:
+        name = c_char_p()
+        if hasattr(self.library, "cuGetErrorName"):
+            self.library.cuGetErrorName(status, ctypes.byref(name))
+        return f"CUDA error {status} {(name.value or b'').decode()}".strip()
+
+
+class Nccl(Library):
+    def __init__(self, path: str) -> None:
+        super().__init__(path, NCCL)
+
+    def describe(self, status: int) -> str:
+        self.library.ncclGetErrorString.restype = c_char_p
+        text: str = self.library.ncclGetErrorString(status).decode()
+        return text.partition(" (run with")[0].partition(" - please report")[0]

@@ -1,0 +1,209 @@
+"""The helper process: forks workers, passes on what they say, and cleans up after them.
+
+It is started afresh, has one thread and never touches CUDA, so its forks are clean, and torch is
+imported once for all of them. It outlives the participant just long enough to clean up.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import re
+import resource
+import select
+import signal
+import socket
+import time
+from typing import Any
+
+from ncclauto.trial import worker
+
+_PR_SET_PDEATHSIG = 1
+_SHM_FILE = re.compile(r"/dev/shm/nccl-[\w.-]+")
+_SHM_MADE = re.compile(r"shared memory (?:in|segment) (/dev/shm/nccl-[\w-]+)")
+
+
+def main(engine: str, fd: int) -> None:
+    _die_with_parent(signal.SIGTERM)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.disable()  # a collection in a fork would copy every page
+    importlib.import_module(worker.ENGINES[engine])
+    channel = socket.socket(fileno=fd)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: channel.shutdown(socket.SHUT_RD))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would hide exit statuses
+    helper = _Helper(channel)
+    try:
+        helper.serve()
+    finally:
+        helper.stop(wait=5)
+    os._exit(0)  # torch's own exit handlers take half a second
+
+
+def _die_with_parent(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
+
+
+class _Worker:
+    def __init__(self, task: dict[str, Any], inherited: list[int]) -> None:
+        self.id = task["id"]
+        self.events, events_end = os.pipe()
+        self.log, log_end = os.pipe()
+        seed_end, self.seed = os.pipe()
+        self.partial = b""
+        self.alive = True
+        parent = os.getpid()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                os.setsid()
+                _die_with_parent(signal.SIGKILL)
+                # A scheduler signals every process; the helper must still find us to clean up.
+                for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                    signal.signal(number, signal.SIG_IGN)
+                for fd in (*inherited, *self.fds()):
+                    os.close(fd)
+                os.dup2(log_end, 1)
+                os.dup2(log_end, 2)
+                if os.getppid() == parent:
+                    worker.main(task, events_end, seed_end)
+            finally:
+                os._exit(1)
+        for fd in (events_end, log_end, seed_end):
+            os.close(fd)
+        os.set_blocking(self.events, False)
+        os.set_blocking(self.log, False)
+
+    def fds(self) -> tuple[int, int, int]:
+        return self.events, self.log, self.seed
+
+    def maps(self) -> str:
+        try:
+            with open(f"/proc/{self.pid}/maps", errors="replace") as file:
+                return file.read()
+        except OSError:
+            return ""
+
+    def shm_files(self) -> set[str]:
+        """What it has mapped, or has open and is about to map. Never another job's."""
+        paths = [line for line in self.maps().split("\n") if "/dev/shm/nccl-" in line]
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{self.pid}/fd") as entries:
+            paths += [os.readlink(entry) for entry in entries]
+        live = "\n".join(path for path in paths if not path.endswith("(deleted)"))
+        return set(_SHM_FILE.findall(live))
+
+    def signal(self, number: int) -> None:
+        for send in (os.kill, os.killpg):  # it may not have made its group yet
+            with contextlib.suppress(OSError):
+                send(self.pid, number)
+
+
+class _Helper:
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.workers: list[_Worker] = []
+        self.shm_files: set[str] = set()
+        self.uses_shm = False
+
+    def send(self, **event: object) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.sendall(json.dumps(event).encode() + b"\n")
+
+    def serve(self) -> None:
+        self.send(ready=True)
+        partial = b""
+        while True:
+            pipes = [fd for w in self.workers if w.alive for fd in (w.events, w.log)]
+            poller = select.poll()
+            for fd in (self.channel.fileno(), *pipes):
+                poller.register(fd, select.POLLIN)
+            ready = dict(poller.poll(100 if pipes else None))
+            for one in self.workers:
+                if one.alive and (not ready or one.events in ready or one.log in ready):
+                    self.relay(one)
+            if self.channel.fileno() in ready:
+                try:
+                    data = self.channel.recv(1 << 16)
+                except OSError:
+                    return
+                if not data:
+                    return
+                *lines, partial = (partial + data).split(b"\n")
+                for line in lines:
+                    self.obey(json.loads(line))
+
+    def obey(self, order: dict[str, Any]) -> None:
+        for task in order.get("start", ()):
+            inherited = [self.channel.fileno(), *(fd for w in self.workers for fd in w.fds())]
+            self.uses_shm = task.get("backend") == "nccl"
+            try:
+                self.workers.append(_Worker(task, inherited))
+            except OSError as error:
+                self.send(id=task["id"], error=f"cannot start a process: {error}")
+        if "seed" in order:
+            for one in self.workers:
+                with contextlib.suppress(OSError):
+                    os.write(one.seed, order["seed"].encode() + b"\n")
+        if "stop" in order:
+            self.send(stopped=True, stuck=self.stop(order["stop"]))
+
+    def relay(self, one: _Worker) -> None:
+        # Look for the exit first and report it last, so that no last words are lost.
+        pid, status = os.waitpid(one.pid, os.WNOHANG)
+        events = _available(one.events)
+        if log := _available(one.log).decode(errors="replace"):
+            self.shm_files.update(_SHM_MADE.findall(log))
+            self.send(id=one.id, log=log)
+        *lines, one.partial = (one.partial + events).split(b"\n")
+        for line in lines:
+            event = json.loads(line)
+            if "frames" in event:
+                event["frames"] = _libraries(event["frames"], one.maps())
+            self.send(id=one.id, **event)
+        if pid:
+            one.alive = False
+            with contextlib.suppress(OSError):
+                os.killpg(one.pid, signal.SIGKILL)  # whatever it started
+            self.send(id=one.id, exit=os.waitstatus_to_exitcode(status))
+
+    def stop(self, wait: float) -> list[int]:
+        """Kill and reap every worker. Returns the pids of those that would not die."""
+        alive = [one for one in self.workers if one.alive]
+        for one in alive:  # all at once, so that none logs the death of another
+            one.signal(signal.SIGSTOP)
+        for one in alive:
+            if self.uses_shm:
+                self.shm_files |= one.shm_files()
+            one.signal(signal.SIGKILL)
+        deadline = time.monotonic() + wait
+        while alive and time.monotonic() < deadline:
+            time.sleep(0.001)
+            for one in alive:
+                self.relay(one)
+            alive = [one for one in alive if one.alive]
+        for path in self.shm_files:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        for fd in (fd for one in self.workers for fd in one.fds()):
+            os.close(fd)
+        self.workers, self.shm_files = [], set()
+        return [one.pid for one in alive]
+
+
+def _available(fd: int) -> bytes:
+    try:
+        return os.read(fd, 1 << 20)
+    except BlockingIOError:
+        return b""
+
+
+def _libraries(addresses: list[int], maps: str) -> list[str]:
+    """The files that hold a backtrace's addresses, innermost first."""
+    regions = [
+        (int(start, 16), int(end, 16), path)
+        for start, end, path in re.findall(r"^(\w+)-(\w+) ..x[^/\n]*(/.*)$", maps, re.MULTILINE)
+    ]
+    paths = [path for at in addresses for start, end, path in regions if start <= at < end]
+    return list(dict.fromkeys(paths))

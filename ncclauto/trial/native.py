@@ -1,0 +1,72 @@
+"""The native engine: the job's own libnccl and the CUDA driver, through ctypes."""
+
+import ctypes
+import time
+from ctypes import byref, c_int, c_uint64, c_void_p
+from typing import Any
+
+from ncclauto.trial import abi
+from ncclauto.trial.worker import BUFFER, Share
+
+
+class Engine:
+    def __init__(self, task: dict[str, Any]) -> None:
+        self.task = task
+        self.cuda = abi.Cuda()
+        self.nccl = abi.Nccl(task["library"])
+        self.comm, self.stream = c_void_p(), c_void_p()
+        self.buffer = 0
+
+    def open_device(self) -> None:
+        self.cuda("cuInit", 0)
+        device = self.cuda.integer("cuDeviceGet", self.task["device"])
+        # NCCL's threads call cudaSetDevice, which means the primary context and no other.
+        context, pointer = c_void_p(), c_uint64()
+        self.cuda("cuDevicePrimaryCtxRetain", byref(context), device)
+        self.cuda("cuCtxSetCurrent", context)
+        self.cuda("cuMemAlloc_v2", byref(pointer), BUFFER)
+        self.cuda("cuStreamCreate", byref(self.stream), 0)  # 0: ordered with our copies
+        self.buffer = pointer.value
+
+    def connect(self, share: Share) -> None:
+        def make() -> str:
+            unique = abi.UniqueId()
+            self.nccl("ncclGetUniqueId", byref(unique))
+            return bytes(unique).hex()
+
+        unique = abi.UniqueId.from_buffer_copy(bytes.fromhex(share(make)))
+        self.nccl(
+            "ncclCommInitRank", byref(self.comm), self.task["world"], unique, self.task["rank"]
+        )
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.cuda("cuMemcpyHtoD_v2", self.buffer + offset, data, len(data))
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = ctypes.create_string_buffer(size)
+        self.cuda("cuMemcpyDtoH_v2", data, self.buffer + offset, size)
+        return data.raw
+
+    def wait(self) -> None:
+        """Poll, because a network error leaves the kernel spinning and shows only in the comm."""
+        start, error = time.monotonic(), c_int()
+        while True:
+            busy = self.cuda("cuStreamQuery", self.stream, accept=abi.CUDA_NOT_READY)
+            self.nccl("ncclCommGetAsyncError", self.comm, byref(error))
+            if error.value not in (0, abi.NCCL_IN_PROGRESS):
+                raise abi.CallFailed(f"NCCL: {self.nccl.describe(error.value)}", error.value)
+            if not busy:
+                return
+            if (elapsed := time.monotonic() - start) > 0.002:  # keep the timing within 5%
+                time.sleep(min(elapsed / 20, 0.05))
+
+    def all_reduce(self, size: int) -> None:
+        at, tail = self.buffer, (self.comm, self.stream)
+        self.nccl("ncclAllReduce", at, at, size // 4, abi.INT32, abi.SUM, *tail)
+
+    def exchange(self, size: int, to: int, source: int) -> None:
+        tail = (self.comm, self.stream)
+        self.nccl("ncclGroupStart")
+        self.nccl("ncclSend", self.buffer, size // 4, abi.INT32, to, *tail)
+        self.nccl("ncclRecv", self.buffer + size, size // 4, abi.INT32, source, *tail)
+        self.nccl("ncclGroupEnd")

@@ -1,0 +1,100 @@
+"""Questions for the drivers, asked in workers: they can hang, crash, or spoil later forks.
+
+None makes a CUDA context. The answers are fields of `ncclauto.host.gpus.Gpus` and `Host`.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from ncclauto.trial import abi
+
+
+def ask(task: dict[str, Any]) -> dict[str, Any]:
+    if task["ask"] == "nccl":
+        return {"nccl_version": abi.Nccl(task["library"]).integer("ncclGetVersion")}
+    return {"cuda": _cuda, "nvml": _nvml, "rocm": _rocm}[task["ask"]]()
+
+
+def _cuda() -> dict[str, Any]:
+    try:
+        cuda = abi.Cuda()
+    except OSError as error:
+        return {"error": str(error)}
+    with open("/proc/self/maps", errors="replace") as maps:
+        paths = [line[line.index("/") :].strip() for line in maps if "/libcuda.so" in line]
+    facts: dict[str, Any] = {"cuda_lib": paths[0] if paths else ""}
+    try:
+        cuda("cuInit", 0)
+        count = cuda.integer("cuDeviceGetCount")
+        facts["visible"] = [_uuid(cuda, ordinal) for ordinal in range(count)]
+        facts["cuda_version"] = cuda.integer("cuDriverGetVersion")
+    except abi.CallFailed as error:
+        return facts | {"status": error.status, "error": str(error)}
+    return facts | {"status": 0}
+
+
+def _uuid(cuda: abi.Cuda, ordinal: int) -> str:
+    # Only _v2 (CUDA 11.4) tells MIG slices apart.
+    name = (
+        "cuDeviceGetUuid_v2" if hasattr(cuda.library, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    )
+    raw = ctypes.create_string_buffer(16)
+    cuda(name, raw, cuda.integer("cuDeviceGet", ordinal))
+    text = raw.raw.hex()
+    return "-".join(("GPU", text[:8], text[8:12], text[12:16], text[16:20], text[20:]))
+
+
+def _nvml() -> dict[str, Any]:
+    import pynvml as nvml
+
+    def optional(call: Callable[..., Any], *arguments: object) -> Any:
+        """Old drivers lack many calls, and containers forbid others."""
+        try:
+            value = call(*arguments)
+        except nvml.NVMLError:
+            return None
+        return value.decode() if isinstance(value, bytes) else value
+
+    def nvlink(handle: object) -> bool | None:
+        for link in range(18):
+            try:
+                if nvml.nvmlDeviceGetNvLinkState(handle, link):
+                    return True
+            except nvml.NVMLError as error:
+                absent = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_INVALID_ARGUMENT)
+                if error.value not in absent:
+                    return None
+        return False
+
+    def describe(index: int, handle: object) -> dict[str, Any]:
+        memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+        processes = optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        return {
+            "index": index,
+            "uuid": optional(nvml.nvmlDeviceGetUUID, handle) or "",
+            "name": optional(nvml.nvmlDeviceGetName, handle) or "",
+            "exclusive": bool(optional(nvml.nvmlDeviceGetComputeMode, handle)),
+            "mig": bool((optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]),
+            "nvlink": nvlink(handle),
+            "free_mib": memory.free >> 20 if memory else None,
+            "total_mib": memory.total >> 20 if memory else None,
+            "pids": [process.pid for process in processes][:16],
+        }
+
+    nvml.nvmlInit()
+    count = nvml.nvmlDeviceGetCount()
+    handles = [optional(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return {
+        "driver": optional(nvml.nvmlSystemGetDriverVersion) or "",
+        "installed": [
+            describe(i, handle) for i, handle in enumerate(handles) if handle is not None
+        ],
+    }
+
+
+def _rocm() -> dict[str, Any]:
+    import torch
+
+    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return {"status": 0, "visible": [str(getattr(d, "uuid", i)) for i, d in enumerate(devices)]}
