@@ -1,0 +1,105 @@
+import ctypes
+import fcntl
+import importlib.util
+import itertools
+import os
+import shutil
+import socket
+import struct
+
+import pytest
+
+import cluster as clusters
+import sim
+from support import Shell
+
+_NEW_NETWORK = 0x40000000
+_SET_FLAGS = 0x8914
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))  # long ones overlap the rest
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    if report.skipped and os.environ.get("NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip: {report.longrepr}"
+
+
+@pytest.fixture(autouse=True)
+def private_network(request):
+    """Where rights allow, each test has a network of its own with nothing but loopback."""
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as before:
+        wanted = not request.node.get_closest_marker("installs")
+        private = wanted and libc.unshare(_NEW_NETWORK) == 0
+        if private:
+            with socket.socket() as handle:
+                fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", 0x41))
+        yield private
+        if private:
+            assert libc.setns(before.fileno(), _NEW_NETWORK) == 0
+
+
+@pytest.fixture
+def isolated(private_network):
+    """For failures after which ncclauto dials each of the host's own interfaces."""
+    if not private_network:
+        pytest.skip("needs root, to make a network namespace")
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    return sim.build(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture
+def machine(libraries, tmp_path):
+    """`machine(faults, ...)` is the environment of a simulated host."""
+    return lambda faults="", **more: sim.variables(libraries, tmp_path / "sim", faults, **more)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """`cluster({"eth0": "a"}, ...)` makes one host for each argument."""
+    if not clusters.available():
+        pytest.skip("needs root, iproute2 and nftables, to make hosts from namespaces")
+    made, numbers = [], itertools.count()
+
+    def make(*wiring):
+        folder = tmp_path / f"cluster{next(numbers)}"
+        folder.mkdir()
+        made.append(clusters.Cluster(folder, wiring))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+@pytest.fixture
+def needs():
+    """Skip unless these programs or Python packages are installed."""
+
+    def check(*programs, packages=()):
+        missing = [name for name in programs if not shutil.which(name)]
+        missing += [name for name in packages if not importlib.util.find_spec(name)]
+        if missing:
+            pytest.skip(f"needs {', '.join(missing)}")
+
+    return check

@@ -1,0 +1,146 @@
+/* How the stand-in NCCL logs, fails, and chooses interfaces and networks from its variables. */
+#include "sim.h"
+#include <arpa/inet.h>
+#include <dirent.h>
+#include <dlfcn.h>
+#include <ifaddrs.h>
+#include <stdarg.h>
+
+int simCurrentGpu(void), cuMemCreate(void);
+
+typedef union { struct sockaddr any; struct sockaddr_in v4; struct sockaddr_in6 v6; } Address;
+
+static char interface[32], network[32], hcas[32][32];
+static int hca_count;
+static Address own;
+
+static long version(void) { return number("SIM_NCCL", 22809); }
+
+static void say(const char *where, const char *format, ...) {
+  static FILE *log;
+  if (strcmp(text("NCCL_DEBUG", ""), "INFO")) return;
+  if (!log) log = getenv("NCCL_DEBUG_FILE") ? fopen(getenv("NCCL_DEBUG_FILE"), "w") : stdout;
+  char host[64], message[1000];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  gethostname(host, sizeof host);
+  fprintf(log, "%s%s:%d:%d [%d] %s%sNCCL %s %s\n", where ? "\n" : "", host, getpid(), getpid(),
+          simCurrentGpu(), where ? where : "", where ? " " : "", where ? "WARN" : "INFO", message);
+  fflush(log);
+}
+#define INFO(...) say(NULL, __VA_ARGS__)
+
+/* Exercises a part of the machine. If it is faulty, this crashes, hangs or returns an error:
+ * with NCCL's usual line ("error"), or with none ("quiet"). */
+static int use(const char *part, const char *where, const char *usual) {
+  if (faulty(part, "crash") || faulty(part, "bare-crash")) segfault();
+  if (faulty(part, "hang")) hang();
+  if (faulty(part, "exit")) exit(0);
+  if (faulty(part, "error")) say(where, "%s", usual);
+  return faulty(part, "error") || faulty(part, "quiet") ? 2 : 0;
+}
+#define TRY(call) do { int status = (call); if (status) return status; } while (0)
+
+/* NCCL's lists: [^][=]name[:port],... with names as prefixes. */
+static int listed(const char *list, const char *name) {
+  int exclude = *list == '^', exact = list[exclude] == '=', found = 0;
+  for (char *rest = strdup(list + exclude + exact), *entry; (entry = strsep(&rest, ","));) {
+    entry[strcspn(entry, ":")] = 0;
+    found |= exact ? !strcmp(entry, name) : !strncmp(entry, name, strlen(entry));
+  }
+  return found != exclude;
+}
+
+static void read_conf_file(void) {
+  char home[1000], line[1000];
+  snprintf(home, sizeof home, "%s/.nccl.conf", text("HOME", ""));
+  FILE *file = fopen(text("NCCL_CONF_FILE", home), "r");
+  while (file && fgets(line, sizeof line, file)) {
+    char *value = line, *name = strsep(&value, "=");
+    if (value) setenv(name, strsep(&value, "\n"), 0);
+  }
+}
+
+static int find_interface(const char *list) {
+  struct ifaddrs *all;
+  if (getifaddrs(&all)) return 0;
+  for (struct ifaddrs *one = all; one; one = one->ifa_next) {
+    Address *address = (Address *)one->ifa_addr;
+    int family = address ? address->any.sa_family : 0;
+    int usable = family == AF_INET || (family == AF_INET6 && address->v6.sin6_addr.s6_addr[0] == 0xfd);
+    /* Outside the tests' own namespaces, nothing but loopback may be touched. */
+    if (!getenv("SIM_REAL_INTERFACES") && strcmp(one->ifa_name, "lo")) continue;
+    if (usable && listed(list, one->ifa_name)) {
+      memcpy(&own, address, family == AF_INET ? sizeof own.v4 : sizeof own.v6);
+      return snprintf(interface, sizeof interface, "%s", one->ifa_name);
+    }
+  }
+  return 0;
+}
+
+static int start_library(const char *name) {
+  void *library = dlopen(name, RTLD_NOW);
+  return library && !((int (*)(void))dlsym(library, "start"))();
+}
+
+static int start_bootstrap(void) {
+  if (*interface) return 0;
+  read_conf_file();
+  if (strcmp(text("NCCL_ENV_PLUGIN", ""), "none")) start_library("libnccl-env.so");
+  const char *wanted = text("NCCL_SOCKET_IFNAME", NULL);
+  if (!(wanted ? find_interface(wanted)
+               : find_interface("ib") || find_interface("^docker,lo") || find_interface("lo")))
+    return say("bootstrap.cc:112", "Bootstrap : no socket interface found"), 5;
+  INFO("Bootstrap: Using %s:address<0>", interface);
+  INFO("NCCL version %ld.%ld.%ld+simulated", version() / 10000, version() / 100 % 100, version() % 100);
+  return 0;
+}
+
+static int find_hcas(void) {
+  char path[1000], line[1000] = "";
+  struct dirent **entries;
+  snprintf(path, sizeof path, "%s/class/infiniband", text("SYSFS_PATH", "/nonexistent"));
+  hca_count = 0;
+  for (int n = scandir(path, &entries, NULL, versionsort), i = 0; i < n; i++) {
+    char *name = entries[i]->d_name;
+    if (*name == '.' || !listed(text("NCCL_IB_HCA", ""), name)) continue;
+    sprintf(line + strlen(line), " [%d]%.30s:1/IB", hca_count, name);
+    sprintf(hcas[hca_count++], "%.30s", name);
+  }
+  hca_count ? INFO("NET/IB : Using%s [RO]; OOB %s", line, interface) : INFO("NET/IB : No device found.");
+  return hca_count;
+}
+
+/* The plugin, then built-in IB, then sockets: also on one node, and whatever NCCL_NET says. */
+static int choose_network(void) {
+  const char *wanted = text("NCCL_NET", NULL);
+  if (version() >= 22400 && number("NCCL_CUMEM_ENABLE", 1) && number("NCCL_CUMEM_HOST_ENABLE", 1)) {
+    cuMemCreate();
+    TRY(use("cumem-host", "transport/shm.cc:590", "Cuda failure 217 'peer access is not supported'"));
+  }
+  if (strcmp(text("NCCL_NET_PLUGIN", ""), "none") && dlopen("libnccl-net.so", RTLD_NOW)) {
+    INFO("NET/Plugin: Loaded net plugin NCCL RDMA Plugin v9 (v9)");
+    if (!number("NCCL_IBEXT_DISABLE", 0)) {
+      start_library("libnccl-net.so");
+      TRY(use("plugin", "p2p_plugin.c:315", "NET/IB : Unable to query port_num 1"));
+      if (find_hcas() && (!wanted || !strcasecmp(wanted, "IBext_v9"))) strcpy(network, "IBext_v9");
+    }
+  } else {
+    INFO("NET/Plugin: Could not find: libnccl-net.so. Using internal net plugin.");
+  }
+  if (!*network && !number("NCCL_IB_DISABLE", 0) && start_library("libibverbs.so.1")) {
+    TRY(use("verbs", "misc/ibvwrap.cc:110", "Call to ibv_get_device_list failed"));
+    if (find_hcas() && (!wanted || !strcasecmp(wanted, "IB"))) strcpy(network, "IB");
+  }
+  if (!*network) {
+    INFO("NET/Socket : Using [0]%s:address<0>", interface);
+    if (wanted && strcasecmp(wanted, "Socket"))
+      return say("plugin/net.cc:232", "Error: network %s not found.", wanted), 5;
+    strcpy(network, "Socket");
+    hca_count = 0;
+  }
+  INFO("Using network %s", network);
+  return 0;
+}

@@ -1,0 +1,55 @@
+/* Shared by the stand-in libraries. machine.py describes the SIM_* variables. */
+#define _GNU_SOURCE
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static inline const char *text(const char *name, const char *otherwise) {
+  const char *value = getenv(name);
+  return value && *value ? value : otherwise;
+}
+
+/* As NCCL reads integers: a word such as "true" is 0. */
+static inline long number(const char *name, long otherwise) {
+  const char *value = getenv(name);
+  return value && *value ? strtol(value, NULL, 0) : otherwise;
+}
+
+/* Does SIM_FAULTS hold "part=effect"? */
+static inline int faulty(const char *part, const char *effect) {
+  char wanted[200], all[2000];
+  snprintf(wanted, sizeof wanted, " %s=%s ", part, effect);
+  snprintf(all, sizeof all, " %s ", text("SIM_FAULTS", ""));
+  return strstr(all, wanted) != NULL;
+}
+
+static inline void segfault(void) { *(volatile int *)(intptr_t)number("SIM_NOWHERE", 0) = 1; }
+
+static inline void hang(void) {
+  signal(SIGTERM, SIG_IGN);
+  for (;;) pause();
+}
+
+/* Appends a line to a file that the tests read. Returns the file's length before. */
+static inline long journal(const char *name, const char *line) {
+  char path[1000];
+  snprintf(path, sizeof path, "%s/%s", text("SIM_DIR", "/nonexistent"), name);
+  FILE *file = fopen(path, "a");
+  if (!file) return 0;
+  long before = ftell(file);
+  fprintf(file, "%s\n", line);
+  fclose(file);
+  return before;
+}
+
+static inline void gpu_uuid(int gpu, char out[48]) {
+  snprintf(out, 48, "GPU-%02x0000aa-0000-4000-8000-0000000000%02x", gpu & 255, gpu & 255);
+}
+
+static inline int nvlinked(int a, int b) {
+  const char *links = text("SIM_NVLINK", "all");
+  return !strcmp(links, "all") || (!strcmp(links, "pairs") && a / 2 == b / 2);
+}

@@ -1,0 +1,142 @@
+"""Running the installed command and Python scripts as a user would."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+BIN = sysconfig.get_path("scripts")
+TRAIN = ROOT / "tests/scripts/train.py"
+# Every hang costs this long. It is far above what a busy test machine needs for a stage.
+QUICK = ("--trial-timeout", "2")
+_INHERITED = ("LANG", "LC_ALL", "CC", "USER")
+
+
+@dataclass
+class Ended:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out.startswith("{"), self
+        return json.loads(self.out)
+
+    @property
+    def text(self):
+        """Both streams, without the line breaks of wrapping."""
+        return " ".join((self.out + self.err).split())
+
+    def __repr__(self):
+        return f"exit status {self.status}\n{self.out[-5000:]}\n{self.err[-5000:]}"
+
+
+def codes(report):
+    return [finding["code"] for finding in report["findings"]]
+
+
+def outcomes(report):
+    return [(trial["name"], trial["outcome"]) for trial in report["trials"]]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+class Shell:
+    """A user's shell in an empty folder, with a home of its own and a clean environment."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+        for name in ("home", "tmp"):
+            (folder / name).mkdir(exist_ok=True)
+        self.env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "HOME": str(folder / "home"),
+            "TMPDIR": str(folder / "tmp"),
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",  # the machine's own GPUs, if any, are for the GPU suite
+        }
+
+    def environment(self, env):
+        simulated = {"CUDA_VISIBLE_DEVICES": None} if "SIM_DIR" in (env or {}) else {}
+        merged = self.env | simulated | (env or {})
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def start(self, *command, env=None, on=None, **popen):
+        number = len(self.started)
+        logs = [self.folder / f".{stream}{number}" for stream in ("out", "err")]
+        with logs[0].open("w") as out, logs[1].open("w") as err:
+            process = subprocess.Popen(
+                [*(on.enter if on else ()), *map(str, command)],
+                env=self.environment(env),
+                cwd=self.folder,
+                start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen},
+            )
+        process.logs = logs
+        self.started.append(process)
+        return process
+
+    def finish(self, process, timeout=240):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
+        ended = Ended(
+            process.returncode, *(log.read_text(errors="replace") for log in process.logs)
+        )
+        assert ended.status is not None, f"still running: {ended}"
+        return ended
+
+    def run(self, *command, timeout=240, **keywords):
+        return self.finish(self.start(*command, **keywords), timeout)
+
+    def probe(self, *flags, env=None, **keywords):
+        ended = self.run("ncclauto", "probe", "--json", *flags, env=env, **keywords)
+        assert ended.status == (0 if ended.json["ok"] else 1), ended
+        return ended.json
+
+    def script(self, text, name="script.py"):
+        (self.folder / name).write_text(textwrap.dedent(text))
+        return self.folder / name
+
+    def python(self, text, *arguments, **keywords):
+        """Run a script that must succeed."""
+        ended = self.run(sys.executable, self.script(text), *arguments, **keywords)
+        assert ended.status == 0, ended
+        return ended
+
+    def results(self, count):
+        """What each rank of tests/scripts/train.py wrote. All must hold the same weights."""
+        found = [json.loads((self.folder / f"rank{n}.json").read_text()) for n in range(count)]
+        assert all(result["world_size"] == count for result in found)
+        assert len({result["weight"] for result in found}) == 1
+        assert abs(found[0]["weight"] + (count + 1) / 2) < 1e-5  # one step on the mean gradient
+        assert all(result["report"] == found[0]["report"] for result in found)
+        return found
+
+    def close(self):
+        for process in self.started:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
