@@ -72,6 +72,17 @@ _TABLE = (
         at_load=True,
         fills_shm=True,
     ),
+    # Before cumem-off, which turns MNNVL off too.
+    Remedy(
+        "mnnvl-off",
+        "some",
+        "Traffic between nodes uses the network in place of NVLink.",
+        "Have the IMEX service and its channels checked (`nvidia-imex-ctl -N`).",
+        {"NCCL_MNNVL_ENABLE": "0"},
+        since=22100,
+        needs="nodes",
+        feature="mnnvl",
+    ),
     Remedy(
         "cumem-off",
         "small",
@@ -196,16 +207,6 @@ _TABLE = (
         {"NCCL_NET_GDR_LEVEL": "LOC"},
         needs="nodes",
         feature="gdr",
-    ),
-    Remedy(
-        "mnnvl-off",
-        "some",
-        "Traffic between nodes uses the network in place of NVLink.",
-        "Have the IMEX service and its channels checked (`nvidia-imex-ctl -N`).",
-        {"NCCL_MNNVL_ENABLE": "0"},
-        since=22100,
-        needs="nodes",
-        feature="mnnvl",
     ),
     Remedy(
         "pcie-p2p-off",

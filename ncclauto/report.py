@@ -46,7 +46,8 @@ class Workaround:
     name: str
     env: Env
     host_env: dict[str, Env]
-    reason: str
+    cause: str  # what broke
+    reason: str  # the same, with the rank and the evidence
     cost: Cost
     effect: str
     repair: str

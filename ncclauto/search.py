@@ -73,7 +73,7 @@ def _mended(failure: Outcome, now: Outcome) -> bool:
         return True
     if now.phase < failure.phase or failure.clue is None:
         return False
-    same = (failure.clue.code, failure.clue.device) in [(c.code, c.device) for c in now.clues]
+    same = any(clue.code == failure.clue.code for clue in now.clues)
     return not same and (now.clue is not None or now.result != failure.result)
 
 
@@ -142,17 +142,21 @@ class _Search:
         """Add the fixes that the evidence names, for as long as they help."""
         if failure.passed:
             return fixes, failure
-        # When device after device is named, it is the fabric that is broken.
-        enough = sum(fix.name == "hca-off" for fix in fixes) >= 2
-        choice = offer(self.situation, failure)
-        last = len([fix for fix in choice.devices if fix not in fixes]) < 2
-        for fix in choice.named:
-            if fix in fixes or (fix.name == "hca-off" and (enough or last)):
+        for fix in offer(self.situation, failure).named:
+            if fix in fixes:
                 continue
-            if _mended(failure, outcome := self.trial((*fixes, fix))):
-                self.causes[fix] = failure
-                return self.follow((*fixes, fix), outcome)
+            added = self.with_next_device(fixes, fix) if fix.name == "hca-off" else (fix,)
+            if added and _mended(failure, outcome := self.trial(fixes + added)):
+                self.causes.update(dict.fromkeys(added, failure))
+                return self.follow(fixes + added, outcome)
         return fixes, failure
+
+    def with_next_device(self, fixes: Fixes, device: Fix) -> Fixes:
+        """A card's second port is named once its first is left out. A third means the fabric."""
+        choice = offer(self.situation, self.trial((*fixes, device)))
+        second = [fix for fix in choice.named if fix in choice.devices and fix != device][:1]
+        left = [fix for fix in choice.devices if fix not in (*fixes, device, *second)]
+        return (device, *second) if left else (device,) * (not second)
 
     def mends(self, fixes: Fixes, failure: Outcome) -> bool:
         outcome = self.trial(fixes)
@@ -227,6 +231,7 @@ class _Search:
         """Before all RDMA is given up, see whether half of the devices would do."""
         devices = tuple(fix for fix in choice.devices if fix not in base)
         middle = len(devices) // 2
+        base += tuple(fix for fix in choice.mild if not fix.remedy.fills_shm)  # for a second fault
         for half in (devices[:middle], devices[middle:]) if middle else ():
             if self.mends(base + half, failure):
                 return self.narrow(base, failure, half, 0, choice)

@@ -99,7 +99,7 @@ class Shell:
         self.started.append(process)
         return process
 
-    def finish(self, process, timeout=240):
+    def finish(self, process, timeout=120):
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(timeout)
         ended = Ended(
@@ -108,7 +108,7 @@ class Shell:
         assert ended.status is not None, f"still running: {ended}"
         return ended
 
-    def run(self, *command, timeout=240, **keywords):
+    def run(self, *command, timeout=120, **keywords):
         return self.finish(self.start(*command, **keywords), timeout)
 
     def probe(self, *flags, env=None, **keywords):

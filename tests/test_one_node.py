@@ -69,7 +69,9 @@ def test_segfault_at_start(shell, machine, faults, names, settings, code):
 
 @pytest.mark.parametrize(("effect", "outcome"), [("hang", "hang"), ("corrupt", "wrong-result")])
 def test_broken_p2p_is_turned_off_and_ib_is_untouched(shell, machine, effect, outcome):
-    report = shell.probe(*QUICK, env=machine(f"p2p-data={effect}", hcas=2, nvlink="none"))
+    report = shell.probe(
+        *QUICK, env=machine(f"p2p-data={effect}", hcas=2, nvlink="none", corrupt_rank=2)
+    )
     assert report["trials"][0]["outcome"] == outcome
     assert (report["env"], report["transports"]) == ({"NCCL_P2P_DISABLE": "1"}, ["SHM"])
     assert "Peer copies outside NCCL" in report["findings"][0]["advice"]

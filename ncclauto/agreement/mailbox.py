@@ -18,18 +18,33 @@ from ncclauto.agreement.store import Store
 
 Letter = dict[str, Any]
 _ABSENT = "?"
-_LARGEST = 4 << 20
+# The store may sit behind the very fault that we look for: a path that drops large packets.
+_PIECE = 1000
+_MOST_PIECES = 4000
+
+
+def _write(store: Store, key: str, text: str) -> None:
+    """A long value is stored in pieces, and then their count under `key`."""
+    if len(text) > _PIECE:
+        starts = range(0, len(text), _PIECE)
+        for number, start in enumerate(starts):
+            _write(store, f"{key}+{number}", text[start : start + _PIECE])
+        text = f"#{len(starts)}"
+    store.compare_set(key, "", text)  # `set` does not wait, so TCP would join the pieces again
 
 
 def _peek(store: Store, key: str) -> bytes | None:
     """`get` without the wait. `check` would do, but torch 2.0 lacks it."""
     value = bytes(store.compare_set(key, _ABSENT, _ABSENT))
+    if value[:1] == b"#" and value[1:9].isdigit():
+        pieces = range(min(int(value[1:9]), _MOST_PIECES))
+        return b"".join(bytes(store.compare_set(f"{key}+{n}", _ABSENT, _ABSENT)) for n in pieces)
     return None if value == _ABSENT.encode() else value
 
 
 def _parse(data: bytes | None) -> Letter:
     with contextlib.suppress(ValueError, RecursionError):
-        if data and len(data) < _LARGEST and isinstance(letter := json.loads(data), dict):
+        if data and isinstance(letter := json.loads(data), dict):
             return letter
     return {"garbled": True}
 
@@ -43,7 +58,7 @@ class _Queue:
         self.waiting: list[int] = []
 
     def put(self, text: str) -> None:
-        self.store.set(f"{self.name}/{self.store.add(self.name, 1)}", text)
+        _write(self.store, f"{self.name}/{self.store.add(self.name, 1)}", text)
 
     def take(self) -> Iterator[bytes]:
         count = min(self.store.add(self.name, 0), self.seen + 4096)
@@ -72,7 +87,7 @@ class Mailbox:
         self.inbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[tuple[Letter | None, Mapping[int, object], bool]]
         self._outbox = queue.SimpleQueue()
-        self._pause = max(0.01, size / 2000) if index else 0.01
+        self._pollers = size if index else 1
         self._thread = threading.Thread(target=self._work, args=(connect,), daemon=True)
         self._thread.start()
 
@@ -93,14 +108,18 @@ class Mailbox:
         except Exception as error:
             self.error = error
 
+    def _pause(self, idle: int) -> float:
+        """A quick answer is likely at first, and a long silence is likely to last."""
+        shortest = max(0.002, self._pollers / 8000)
+        longest = max(0.01 + idle / 10000, self._pollers / 500)
+        return min(shortest * 1.5 ** min(idle, 20), longest, 3)
+
     def _rounds(self) -> Iterator[tuple[Letter | None, Mapping[int, object]]]:
         """Each letter to send, and None whenever it is time to poll."""
         idle = 0
         while True:
             try:
-                # A quick answer is likely at first; a long silence is likely to last.
-                pause = self._pause * min(0.25 * 1.2**idle, 1 + idle / 100, 10)
-                letter, personal, last = self._outbox.get(timeout=pause)
+                letter, personal, last = self._outbox.get(timeout=self._pause(idle))
             except queue.Empty:
                 idle = min(idle + 1, 1000)
                 yield None, {}
@@ -117,14 +136,16 @@ class Mailbox:
         for letter, personal in self._rounds():
             if letter is not None:
                 for index, part in personal.items():
-                    store.set(f"{self.prefix}/down/{sent}/{index}", wire.dumps({"part": part}))
-                store.set(
-                    f"{self.prefix}/down/{sent}", wire.dumps(letter | {"more": bool(personal)})
+                    _write(store, f"{self.prefix}/down/{sent}/{index}", wire.dumps({"part": part}))
+                _write(
+                    store,
+                    f"{self.prefix}/down/{sent}",
+                    wire.dumps(letter | {"more": bool(personal)}),
                 )
                 sent += 1
                 continue
             for name in callers.take() if self.admitting else ():
-                store.set(f"ncclauto/answer/{name[:32].decode(errors='replace')}", self.prefix)
+                _write(store, f"ncclauto/answer/{name[:32].decode(errors='replace')}", self.prefix)
             for data in letters.take():
                 self.inbox.put(_parse(data))
 

@@ -128,12 +128,17 @@ class Leader(Party):
             return
         self.mailbox.admitting = self.watching = False
         self._send({"verdict": verdict}, parts)
-        deadline = time.monotonic() + self.patience / 2
+        deadline = time.monotonic() + self.patience
         while self.heard and not self.mailbox.error and time.monotonic() < deadline:
             for letter in self._letters(0.02):
                 if "bye" in letter and isinstance(letter.get("from"), int):
                     self.heard.pop(letter["from"], None)
         self.mailbox.close(1)
+
+    def check_announced(self) -> None:
+        """A rank that missed the verdict has given up, and the job would wait for it in vain."""
+        if self.heard:
+            raise self._lost(list(self.heard), "did not confirm the verdict")
 
     def post(self, key: str, value: str) -> None:
         if key not in self.notes:
@@ -195,7 +200,7 @@ class Leader(Party):
         self.hosts[index] = host
 
     def _left(self, index: int, why: Finding) -> Error:
-        lost = self._lost([index], "left")
+        lost = self._lost([index], "left in mid-search")
         if why.code == "join-timeout" and why.message.startswith(f"{self.job.noun.capitalize()} 0"):
             return lost  # it gave up on us just as we came
         return Error(Report(findings=[why])) if why.message else lost
@@ -210,13 +215,15 @@ class Leader(Party):
         who = listing(f"{self.job.noun} {index} on {self.hosts[index]}" for index in indexes)
         return failure(
             "participant-lost",
-            f"{who[0].upper()}{who[1:]} {how} in mid-search.",
+            f"{who[0].upper()}{who[1:]} {how}.",
             "Its own log should say whether it was killed or its node failed.",
         )
 
 
 class Follower(Party):
-    def __init__(self, job: Job, mailbox: Mailbox, where: str, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, job: Job, mailbox: Mailbox | None, where: str, say: Callable[[str], None]
+    ) -> None:
         super().__init__(job, mailbox, where, say)
         self.orders: list[Letter] = []
         self.heard = self.start = time.monotonic()

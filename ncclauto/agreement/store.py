@@ -15,9 +15,7 @@ from ncclauto.report import misuse
 
 
 class Store(Protocol):
-    """The calls that we use. None of them waits for a key, and torch 2.0 has them all."""
-
-    def set(self, key: str, value: str) -> None: ...
+    """The calls that we use. Neither waits for a key, and torch 2.0 has both."""
 
     def add(self, key: str, amount: int) -> int: ...
 
@@ -54,9 +52,8 @@ class Meeting:
                 _servers[port] = dist.TCPStore(
                     "localhost", port, -1, True, timeout, wait_for_workers=False, multi_tenant=True
                 )
-            host = "localhost"  # our own name may resolve to an interface that leads nowhere
-        else:
-            _wait_for_port(host, port, deadline)
+            return _servers[port]
+        _wait_for_port(host, port, deadline)
         return dist.TCPStore(host, port, -1, False, timeout)
 
 

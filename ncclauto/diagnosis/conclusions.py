@@ -6,6 +6,7 @@ from ncclauto import fixes as table
 from ncclauto import variables
 from ncclauto.diagnosis.outcome import COLLECTIVE, Outcome
 from ncclauto.diagnosis.signature import Weight
+from ncclauto.diagnosis.signatures import SIGNATURES
 from ncclauto.fixes import Fix, Situation
 from ncclauto.host.facts import version_text
 from ncclauto.remedies import DROP
@@ -23,19 +24,14 @@ ONE_NODE_ONLY = {
 
 
 def what_happened(failure: Outcome, situation: Situation) -> str:
-    where = f"{failure.host}, " if situation.nodes and failure.host else ""
-    via = (
-        f" (over {listing(failure.transports)})"
-        if failure.phase >= COLLECTIVE and failure.transports
-        else ""
-    )
-    text = f"{where}{failure.detail}{via}."
-    text = text if where else text[0].upper() + text[1:]
-    if clue := failure.clue:
-        text = f"{clue.signature.meaning} {text}" + (
-            f' Evidence: "{clue.line}"' if clue.line else ""
-        )
-    return text
+    text = failure.detail
+    text = f"On {failure.host}, {text}" if situation.nodes else text[:1].upper() + text[1:]
+    if failure.phase >= COLLECTIVE and failure.transports:
+        text += f" (over {listing(failure.transports)})"
+    clue = failure.clue
+    line = clue.line if clue else failure.warning
+    evidence = "" if line in failure.detail else f' Evidence: "{line}"'
+    return f"{clue.signature.meaning if clue else ''} {text}.{evidence}".strip()
 
 
 def cause(fix: Fix, failure: Outcome, situation: Situation) -> Finding:
@@ -69,8 +65,16 @@ def workaround(fix: Fix, why: Finding, situation: Situation) -> tuple[Workaround
     version = version_text(situation.nccl_version)
     repair = fix.remedy.repair.format(nccl=version or "in this job")
     changes = fix.changes
+    # Free of which rank happened to fail first, so that a saved file does not change with it.
+    broke = (
+        SIGNATURES[why.code].meaning
+        if why.code in SIGNATURES
+        else f"Without it, trials fail ({why.code})."
+    )
     return (
-        Workaround(fix.name, changes.env, changes.host_env, why.message, cost, effect, repair),
+        Workaround(
+            fix.name, changes.env, changes.host_env, broke, why.message, cost, effect, repair
+        ),
         Finding(
             why.code, "warning", why.message, f"Remedy: {changes}. Cost: {cost}. {effect} {repair}"
         ),

@@ -88,11 +88,20 @@ _TRAINED = Signature(
 )
 
 
+_PLUGIN = Signature("plugin", (r"Plugin Path ?:", "Loaded net plugin"), "", "")
+_NO_PLUGIN = Signature(
+    "no-plugin", (r"NET/Plugin ?: (?:Could not find: libnccl-net\.so|No plugin found)",), "", ""
+)
+_MARKS = (_TRAINED, _STARTED, _EXITED, _FAILED, _PLUGIN, _NO_PLUGIN)
+
+
 def explain(stream: BinaryIO) -> list[Finding]:
     """The first finding is the cause. Without an error among them, no failure was seen."""
     found = _read(stream)
-    trained, started, exited = (found.pop(s.code, None) for s in (_TRAINED, _STARTED, _EXITED))
-    failed = found.pop(_FAILED.code, None)
+    trained, started, exited, failed, plugin, no_plugin = (found.pop(s.code, None) for s in _MARKS)
+    if plugin and no_plugin and not trained:
+        mixed = replace(SIGNATURES["networks-differ"], weight=Weight.SYMPTOM)
+        found[mixed.code] = replace(no_plugin, signature=mixed)
     matches = most_telling([m for m in found.values() if m.signature.code in SIGNATURES])
     matches += [found[s.code] for s in (_EXCEPTION, _WARNED) if s.code in found]
     if trained:  # NCCL went on after these, so they were harmless
@@ -154,9 +163,7 @@ def _finding(match: Match, severity: Severity) -> Finding:
 
 
 def _read(stream: BinaryIO) -> dict[str, Match]:
-    wanted = {
-        s.code: s for s in (*SIGNATURES.values(), _FAILED, _WARNED, _EXITED, _STARTED, _TRAINED)
-    }
+    wanted = {s.code: s for s in (*SIGNATURES.values(), _WARNED, *_MARKS)}
     found: dict[str, Match] = {}
     in_traceback = False
     for offset, text in _windows(stream):

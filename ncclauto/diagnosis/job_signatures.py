@@ -15,7 +15,8 @@ def _signal(number: int, name: str) -> tuple[str, ...]:
         rf"exit code:? (?:-{number}|{128 + number})\b",
         rf"signal {number}\b",
         rf"Signal {number} \(",
-        rf"{name}\b",
+        rf"with signal {name}\b",
+        rf"died with <Signals\.{name}\b",
     )
 
 
@@ -78,7 +79,11 @@ SIGNATURES = (
     ),
     _elsewhere(
         "driver-too-old",
-        ("CUDA driver version is insufficient", "NVIDIA driver on your system is too old"),
+        (
+            "CUDA driver version is insufficient",
+            "NVIDIA driver on your system is too old",
+            "not supported in the installed CUDA driver",
+        ),
         "The NVIDIA driver is older than this build's CUDA needs, or is missing.",
         "Install a torch built for the CUDA version that `nvidia-smi` shows.",
     ),
@@ -102,7 +107,7 @@ SIGNATURES = (
     ),
     Signature(
         "cuda-init",
-        (r"Cuda failure (?:\d+ )?'initialization error", "CUDA error: initialization error"),
+        ("initialization error",),
         "CUDA could not start: a libnccl built for a newer CUDA, a fork after CUDA was used, or "
         "WSL.",
         "Run `ncclauto doctor`. On WSL try NCCL_NVLS_ENABLE=0.",
@@ -194,7 +199,7 @@ SIGNATURES = (
     ),
     _elsewhere(
         "host-out-of-memory",
-        (r"oom[-_]kill", "Out of memory: Kill", "OOMKilled", "Out Of Memory"),
+        (r"oom[-_]kill(?:er| event|:)", "Out of memory: Kill", "OOMKilled", "Out Of Memory"),
         "The host or the job's allowance ran out of memory (RAM, not the GPU's).",
         "Ask for more memory (Slurm: `--mem`), or load fewer copies of the model and the data.",
     ),
@@ -224,9 +229,7 @@ SIGNATURES = (
     _elsewhere(
         "killed",
         (
-            *_signal(9, "SIGKILL")[:-1],
-            "with signal SIGKILL",
-            "died with <Signals.SIGKILL",
+            *_signal(9, "SIGKILL"),
             r"Killed(?:\r|\n|$| {2,}| python| \(program)",
         ),
         "A rank was killed from outside, most often because the host ran out of memory (RAM).",

@@ -63,6 +63,7 @@ class Outcome:
     detail: str = ""
     host: str = ""
     clues: list[Clue] = field(default_factory=list)  # most telling first
+    warning: str = ""  # NCCL's last, for a failure that no signature knows
     transports: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     network: str = ""  # NCCL's choice, printed even when no traffic uses it
@@ -120,7 +121,9 @@ def of_worker(worker: Worker, backend: str) -> Outcome:
     if library := _blamed_library(worker.frames):
         detail += f" in {library}"
     during = _DURING[phase] if phase < COLLECTIVE else f"in {worker.stage}"
-    return replace(outcome, detail=f"rank {worker.id}: {detail} {during}", clues=clues)
+    warnings = re.findall(r"NCCL WARN (?!lib wrapper not init)(.{1,200})", log)
+    detail = f"rank {worker.id}: {detail} {during}"
+    return replace(outcome, detail=detail, clues=clues, warning="".join(warnings[-1:]))
 
 
 def _listed(backend: str, log: str) -> list[str]:

@@ -301,7 +301,14 @@ SIGNATURES = (
         "Install the matching plugin, or set NCCL_NET_PLUGIN=none.",
         weight=Weight.HINT,
     ),
-    # Trials conclude the rest from how a worker ended, or by comparing hosts.
+    Signature(
+        "nvls-stall",
+        (r"NVLS Bind mem.*\s*\Z",),
+        "The log ends while NCCL sets up NVLink SHARP (NVLS), where it can hang.",
+        "Set NCCL_NVLS_ENABLE=0.",
+        ("nvls-off",),
+        weight=Weight.HINT,
+    ),
     Signature(
         "driver-crash",
         ("libcuda" + r"\.so[\d.]*\(cuMemCreate", r" in cuMemCreate \("),
@@ -310,6 +317,7 @@ SIGNATURES = (
         ("cumem-host-off", "cumem-off"),
         libraries=r"libcuda\.so",
     ),
+    # The rest follow from how a worker ended, or from comparing hosts.
     Signature(
         "start-crash",
         (),
@@ -320,8 +328,9 @@ SIGNATURES = (
     Signature(
         "networks-differ",
         (),
-        "The hosts chose different networks, and NCCL waits forever when they do.",
-        "Install the same plugin and bring up the same RDMA ports on every host.",
+        "The hosts differ in their network or its plugin, and NCCL waits forever when they do.",
+        "Install the same plugin and bring up the same RDMA ports on every host, or set "
+        "NCCL_NET_PLUGIN=none on all.",
         ("NCCL_NET*", "NCCL_IB_HCA", "plugin-off", "ib-off", "socket"),
         conclusive=True,
     ),

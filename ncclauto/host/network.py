@@ -7,7 +7,7 @@ from pathlib import Path
 
 import netifaces
 
-from ncclauto.host.sysfs import number, read
+from ncclauto.host.sysfs import number
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Interface:
 
 
 def interfaces() -> list[Interface]:
-    """Those that are up and have an address that another host could dial, and loopback."""
+    """Those with an address that is not link-local IPv6. Old NCCL takes them even when down."""
     found = []
     for name in netifaces.interfaces():
         folder = Path("/sys/class/net", name)
@@ -44,7 +44,7 @@ def interfaces() -> list[Interface]:
             for entry in families.get(family, ())
             if "%" not in entry["addr"]
         ]
-        if addresses and read(folder / "operstate") not in ("down", "lowerlayerdown"):
+        if addresses:
             found.append(
                 Interface(name, addresses, number(folder / "mtu"), number(folder / "speed"))
             )

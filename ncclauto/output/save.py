@@ -87,7 +87,7 @@ def _comments(report: Report) -> Iterator[str]:
     elif not report.env and not report.host_env:
         paragraphs.append("Nothing needs changing.")
     for remedy in report.remedies:
-        paragraphs.append(f"{remedy.name}: {remedy.reason}")
+        paragraphs.append(f"{Changes(remedy.env, remedy.host_env)}: {remedy.cause}")
         paragraphs.append(f"Cost: {remedy.cost}. {remedy.effect} {remedy.repair}")
     if report.env and len(report.hosts) == 1:
         paragraphs.append("This answer is for one node only; probe again for a job on several.")

@@ -64,35 +64,41 @@ def _check_log_dir(folder: str | None) -> None:
 
 
 def _take_part(call: Call, participant: Participant) -> Agreed:
-    job, timeout, mailbox = call.job, call.options.join_timeout, None
+    job, mailbox = call.job, None
     if job.size > 1:
-        import torch.distributed  # noqa: F401  (here, so that the time is not the others' lateness)
+        import torch.distributed  # noqa: F401  (here, so that its time is not the others' lateness)
 
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + call.options.join_timeout
         mailbox = Mailbox(lambda: call.meeting.connect(job.size, deadline), job.index, job.size)
-    where, say = str(call.meeting), call.progress.say
-
-    if mailbox is None or job.index == 0:
-        participant.party = leader = Leader(job, mailbox, where, say)
-        lead = Lead(call, leader, participant.serve)
-        report = failure(
-            "participant-lost", f"{job.noun.capitalize()} 0 left in mid-search."
-        ).report
-        try:
-            report = lead.decide()
-        finally:
-            leader.announce(report, dict(enumerate(lead.seats)))
-        seat = lead.seats[0] if lead.seats else Seat()
-    else:
-        participant.party = follower = Follower(job, mailbox, where, say)
-        try:
-            decided = follower.follow(participant.serve, participant.host.name, timeout)
-            report, seat = _accept(call, decided.verdict, decided.part)
-        except Error as error:
-            backend = call.options.policy.backend
-            report, seat = replace(error.report, backend=backend, world_size=job.size), Seat()
+    try:
+        report, seat = (_follow if job.index else _lead)(call, participant, mailbox)
+    except Error as error:
+        backend = call.options.policy.backend
+        report, seat = replace(error.report, backend=backend, world_size=job.size), Seat()
     store, prefix = (mailbox.store, mailbox.prefix) if mailbox else (None, "")
     return Agreed(report, seat, participant.host.nccl_lib, store, prefix)
+
+
+def _lead(call: Call, participant: Participant, mailbox: Mailbox | None) -> tuple[Report, Seat]:
+    participant.party = leader = Leader(call.job, mailbox, str(call.meeting), call.progress.say)
+    lead = Lead(call, leader, participant.serve)
+    report = failure("participant-lost", f"{call.job.noun.title()} 0 left in mid-search.").report
+    try:
+        report = lead.decide()
+    except BaseException:
+        leader.patience = 2  # we have been interrupted, and must not linger
+        raise
+    finally:
+        leader.announce(report, dict(enumerate(lead.seats)))
+    if report.ok:
+        leader.check_announced()
+    return report, lead.seats[0] if lead.seats else Seat()
+
+
+def _follow(call: Call, participant: Participant, mailbox: Mailbox | None) -> tuple[Report, Seat]:
+    participant.party = follower = Follower(call.job, mailbox, str(call.meeting), call.progress.say)
+    decided = follower.follow(participant.serve, participant.host.name, call.options.join_timeout)
+    return _accept(call, decided.verdict, decided.part)
 
 
 def _accept(call: Call, verdict: object, part: object) -> tuple[Report, Seat]:

@@ -3,13 +3,15 @@
 They are found through LD_LIBRARY_PATH and set up through variables:
 
 SIM_FAULTS       "part=effect ...". nccl.c and nccl_choices.h name the parts. Effects: crash (inside
-                 the part's own library, where it has one), bare-crash (inside libnccl), hang, exit,
+                 the part's own library, where it has one), bare-crash (no backtrace), hang, exit,
                  error (with NCCL's usual line), quiet (an error without it), corrupt.
 SIM_GPUS, SIM_NVLINK (all, pairs, none), SIM_NCCL, SIM_CUDA, SIM_DRIVER    the hardware and versions
 SIM_CUDA_ERROR, SIM_NVML_ERROR, SIM_EXCLUSIVE, SIM_MEMORY_FULL, SIM_MIG, SIM_BUSY_GPU    its state
+SIM_NO_P2P       the GPUs offer no P2P, as GeForce cards do not
 SIM_CONNECT_MS   silence while connecting
 SIM_BAD_STARTS   the part "flap" is in use for this many communicators
-SIM_GOOD_GID     the part "gid" is in use with any other index
+SIM_GOOD_GID     the part "gid" is in use with any other index, and "pinned-gid" unless that is -1
+SIM_CORRUPT_RANK the only rank whose data is damaged
 SIM_NEEDS        connecting hangs unless this variable is set
 SIM_DIR          where the libraries record contexts, communicators and /dev/shm files
 """
@@ -56,7 +58,7 @@ def build(folder):
 
 
 def sysfs(folder, devices, gid=None, down=(), roce=()):
-    """An RDMA tree as the kernel lays it out. With `gid`, all ports are RoCE and that entry routes."""
+    """An RDMA tree as the kernel lays it out. With `gid`, ports are RoCE and that entry routes."""
     for name in devices:
         port = folder / "class/infiniband" / name / "ports/1"
         (port / "gids").mkdir(parents=True, exist_ok=True)

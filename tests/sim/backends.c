@@ -2,11 +2,11 @@
 #include "sim.h"
 
 __attribute__((constructor)) static void loaded(void) {
-  if (faulty(PART "-load", "crash")) segfault();
+  crash_if_faulty(PART "-load");
 }
 
 int start(void) {
-  if (faulty(PART, "crash")) segfault();
+  crash_if_faulty(PART);
   if (!strcmp(PART, "env")) setenv("NCCL_NET", "gIB", 1);
   return 0;
 }

@@ -6,7 +6,7 @@
 static int visible[64], count = -1, current = -1, spinning;
 
 int cuInit(unsigned flags) {
-  if (faulty("driver", "crash")) segfault();
+  crash_if_faulty("driver");
   if (faulty("driver", "hang")) hang();
   if (number("SIM_CUDA_ERROR", 0)) return number("SIM_CUDA_ERROR", 0);
   int installed = number("SIM_GPUS", 8);
@@ -46,7 +46,8 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     snprintf(line, sizeof line, "%s/spun", text("SIM_DIR", ""));
     if (!access(line, F_OK)) hang();
   }
-  if (number("SIM_EXCLUSIVE", 0)) {
+  static int held[64];
+  if (number("SIM_EXCLUSIVE", 0) && !held[device]++) {
     snprintf(line, sizeof line, "%s/gpu%d.lock", text("SIM_DIR", ""), visible[device]);
     if (flock(open(line, O_CREAT | O_RDWR | O_CLOEXEC, 0600), LOCK_EX | LOCK_NB)) return 46;
   }
@@ -68,7 +69,7 @@ int cuStreamCreate(void **stream, unsigned flags) { return *stream = &spinning, 
 int cuStreamQuery(void *stream) { return spinning ? 600 : 0; }
 
 int cuMemCreate(void) {
-  if (faulty("cumem-host", "crash")) segfault();
+  crash_if_faulty("cumem-host");
   return 0;
 }
 

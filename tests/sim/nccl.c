@@ -106,7 +106,8 @@ static int choose_link(Comm *comm) {
   INFO("NVLS multicast support is %savailable on dev %d", comm->nvls ? "" : "not ", me->gpu);
   if (comm->size == 1) return 0;
   int linked = nvlinked(me->gpu, next->gpu);
-  comm->p2p = neighbour && me->no_p2p != 1 && (linked || strcmp(text("NCCL_P2P_LEVEL", ""), "NVL"));
+  comm->p2p = neighbour && !getenv("SIM_NO_P2P") && me->no_p2p != 1 &&
+              (linked || strcmp(text("NCCL_P2P_LEVEL", ""), "NVL"));
   comm->pcie = comm->p2p && !linked;
   comm->shm = neighbour && !comm->p2p && number("NCCL_SHM_DISABLE", 0) != 1;
   comm->net = !comm->p2p && !comm->shm;
@@ -130,7 +131,9 @@ static int connect_rdma(Comm *comm) {
   if (!comm->rdma) return 0;
   sprintf(line, "Call to ibv_modify_qp failed with 22 Invalid argument, on dev %.30s:1", hcas[0]);
   TRY(use("ib", verbs, line));
-  if (number("NCCL_IB_GID_INDEX", -1) != number("SIM_GOOD_GID", 3)) TRY(use("gid", verbs, line));
+  int gid = number("NCCL_IB_GID_INDEX", -1), routes = gid == number("SIM_GOOD_GID", 3);
+  if (!routes) TRY(use("gid", verbs, line));
+  if (!routes && gid >= 0) TRY(use("pinned-gid", verbs, line));
   if (number("NCCL_CROSS_NIC", 2))
     TRY(use("rails", verbs, "Call to ibv_modify_qp failed with 110 Connection timed out"));
   if (comm->gdr && number("NCCL_DMABUF_ENABLE", 1))
@@ -233,8 +236,9 @@ int ncclAllReduce(void *from, void *to, size_t count, int type, int op, Comm *co
     }
   }
   for (int n = 1; !comm->rank && n < comm->size; n++) PUT(comm->sockets[n], to, 4 * count);
-  if (count >= 1 << 17 && comm->rank == 1 && struck(comm, 4 * count, "corrupt"))
-    ((char *)to)[4 * count - 4099] ^= 1; /* one bit, on one rank, of large messages only */
+  if (count >= 1 << 17 && comm->rank == number("SIM_CORRUPT_RANK", comm->rank) &&
+      struck(comm, 4 * count, "corrupt"))
+    ((char *)to)[4 * count - 4099] ^= 1; /* one bit, of large messages only */
   return 0;
 }
 

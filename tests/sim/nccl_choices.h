@@ -35,7 +35,7 @@ static void say(const char *where, const char *format, ...) {
 /* Exercises a part of the machine. If it is faulty, this crashes, hangs or returns an error:
  * with NCCL's usual line ("error"), or with none ("quiet"). */
 static int use(const char *part, const char *where, const char *usual) {
-  if (faulty(part, "crash") || faulty(part, "bare-crash")) segfault();
+  crash_if_faulty(part);
   if (faulty(part, "hang")) hang();
   if (faulty(part, "exit")) exit(0);
   if (faulty(part, "error")) say(where, "%s", usual);

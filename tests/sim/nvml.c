@@ -4,7 +4,7 @@
 typedef struct { unsigned pid; unsigned long long memory; unsigned instance[2]; } Process;
 
 int nvmlInitWithFlags(unsigned flags) {
-  if (faulty("nvml", "crash")) segfault();
+  crash_if_faulty("nvml");
   return number("SIM_NVML_ERROR", 0);
 }
 

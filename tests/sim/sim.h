@@ -28,6 +28,12 @@ static inline int faulty(const char *part, const char *effect) {
 
 static inline void segfault(void) { *(volatile int *)(intptr_t)number("SIM_NOWHERE", 0) = 1; }
 
+/* A bare crash leaves no backtrace, as when a library has put in a signal handler of its own. */
+static inline void crash_if_faulty(const char *part) {
+  if (faulty(part, "bare-crash")) signal(SIGSEGV, SIG_DFL);
+  if (faulty(part, "crash") || faulty(part, "bare-crash")) segfault();
+}
+
 static inline void hang(void) {
   signal(SIGTERM, SIG_IGN);
   for (;;) pause();

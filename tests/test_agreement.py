@@ -1,0 +1,173 @@
+"""All ranks end alike and in time, whoever is missing and whatever is in the store."""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+import pytest
+
+from support import ROOT, codes, outcomes, wait_for
+
+CONFIGURE = """
+    import json, os, sys, ncclauto
+    try:
+        report = ncclauto.configure(**json.loads(os.environ.get("OPTIONS", "{}")))
+    except ncclauto.Error as error:
+        report = error.report
+    print(json.dumps(report.to_dict() | {"environ": dict(os.environ)}))
+"""
+
+
+@pytest.fixture
+def ranks(shell, machine, port):
+    """Start these ranks of a job of three, each calling `configure()`."""
+
+    def start(numbers=range(3), faults="", each=(), **options):
+        script = shell.script(CONFIGURE)
+        env = machine(
+            faults,
+            WORLD_SIZE=3,
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=port,
+            OPTIONS=json.dumps(options),
+        )
+        return [
+            shell.start(sys.executable, script, env=env | {"RANK": n} | dict(each).get(n, {}))
+            for n in numbers
+        ]
+
+    return start
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_never_arrives(shell, ranks, absent):
+    for process in ranks({0, 1, 2} - {absent}, join_timeout=8):
+        report = shell.finish(process, 60).json
+        assert (report["ok"], codes(report)[0]) == (False, "join-timeout")
+        assert report["findings"][0]["message"].startswith(f"Rank {absent} did not")
+        assert "NCCLAUTO_DISABLE" in report["findings"][0]["advice"]
+
+
+def test_a_node_never_arrives(shell, machine, port):
+    place = ("--nnodes", 2, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port)
+    report = shell.probe(*place, "--join-timeout", 1, env=machine())
+    assert report["findings"][0]["message"].startswith("Node 1 did not")
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [(2, signal.SIGKILL), (2, signal.SIGINT), (0, signal.SIGKILL), (0, signal.SIGSTOP)],
+)
+def test_a_rank_is_lost_in_mid_search(shell, ranks, victim, number):
+    processes = ranks(faults="data=hang", trial_timeout=2)
+    wait_for((shell.folder / "sim/spun").exists)
+    os.kill(processes.pop(victim).pid, number)
+    for process in processes:
+        ended = shell.finish(process, 60)
+        assert (ended.status, ended.json["ok"], codes(ended.json)[0]) == (
+            0,
+            False,
+            "participant-lost",
+        )
+        assert ended.json["findings"][0]["message"].startswith(f"Rank {victim}")
+
+
+def test_ranks_with_different_settings_and_options_agree(shell, ranks):
+    each = {
+        0: {"NCCL_P2P_DISABLE": 1},
+        1: {"NCCL_ALGO": "Tree"},
+        2: {"NCCLAUTO_ENGINE": "torch", "NCCLAUTO_BACKEND": "gloo"},
+    }
+    reports = [shell.finish(process).json for process in ranks(each=each)]
+    for report in reports:
+        environ = report.pop("environ")
+        assert environ["NCCL_P2P_DISABLE"] == "1" and "NCCL_ALGO" not in environ
+        assert report == reports[0]
+    assert (reports[0]["backend"], outcomes(reports[0])) == ("nccl", [("ib", "pass")])
+    assert {"settings-differ", "options-differ"} <= {*codes(reports[0])}
+
+
+def test_ranks_that_count_differently_are_told(shell, ranks):
+    for process in ranks([0, 1], each={1: {"WORLD_SIZE": 4}}):
+        assert codes(shell.finish(process, 60).json) == ["ranks-disagree"]
+
+
+def test_ranks_with_different_caches_agree(shell, ranks):
+    """Whichever of them holds the memory, rank 0's decides."""
+    for holder, source in ((0, "search"), (0, "cache"), (1, "search")):
+        each = {n: {"XDG_CACHE_HOME": shell.folder / f"cache{(n - holder) % 3}"} for n in range(3)}
+        reports = [shell.finish(process).json for process in ranks(faults="verbs=crash", each=each)]
+        assert [(r["source"], r["environ"]["NCCL_IB_DISABLE"]) for r in reports] == [
+            (source, "1")
+        ] * 3
+
+
+def test_a_port_that_is_taken(shell, machine, port):
+    with socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True):
+        place = (
+            "--nnodes",
+            2,
+            "--node-rank",
+            0,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+        )
+        report = shell.probe(*place, env=machine())
+    assert codes(report)[0] == "store-lost" and "--master-port" in report["findings"][0]["advice"]
+
+
+def test_nonsense_in_the_store_is_refused(shell, machine, port):
+    """We play rank 0, against a real rank 1 that would export and save what it is told."""
+
+    def verdict(**fields):
+        return json.dumps(
+            {"verdict": {"ok": True, "verified": True, "backend": "nccl", **fields}, "more": True}
+        )
+
+    plan = {
+        "name": "x",
+        "backend": "nccl",
+        "engine": "native",
+        "changes": {"env": {"LD_PRELOAD": "/x.so"}},
+    }
+    letters = [
+        "\x80\x04not json",
+        "[1, 2]",
+        json.dumps({"order": "reboot", "number": 1, "patience": 9}),
+        json.dumps({"order": "run", "number": 1, "patience": 9, "body": plan, "more": True}),
+        json.dumps({"verdict": {"ok": "yes"}}),
+        verdict(env={"NCCL_IB_DISABLE": "1; touch owned"}),
+        verdict(env={"NCCL_IB_DISABLE": "$(touch owned)"}),
+        verdict(env={"NCCL_IB_DISABLE=1; touch owned; A": "1"}),
+        verdict(env={"NCCL_NET_PLUGIN": "evil"}),
+        verdict(env={"NCCL_IBVERBS_LIB": "evil.so"}),
+        verdict(env={"LD_LIBRARY_PATH": None}),
+        verdict(host_env={"h": {"PATH": "."}}),
+        verdict(env={"NCCL_IB_DISABLE": "1"}, hosts=["x\ntouch owned"]),  # the only one to accept
+    ]
+    (shell.folder / "letters.json").write_text(json.dumps(letters))
+    ended = shell.run(sys.executable, ROOT / "tests/scripts/false_leader.py", port, env=machine())
+    assert ended.status == 0, ended
+    *refused, accepted = map(json.loads, ended.out.splitlines())
+    assert refused == [{"status": 1, "refused": True, "saved": False}] * (len(letters) - 1)
+    assert accepted == {"status": 0, "refused": False, "saved": True}
+    assert shell.run("sh", "-c", ". ./env.sh; echo $NCCL_IB_DISABLE").out == "1\n"
+    assert not (shell.folder / "owned").exists()
+
+
+def test_store_calls_per_rank_do_not_grow_with_the_job(shell):
+    def crowd(size):
+        ended = shell.run(sys.executable, ROOT / "tests/scripts/crowd.py", size, timeout=400)
+        assert ended.status == 0, ended
+        return ended.json
+
+    small, large = crowd(32), crowd(512)
+    assert large["agreed"] == 512 and large["env"] == {"NCCL_IB_DISABLE": "1"}
+    # How often a rank polls depends on timing. Sixteen times the ranks must stay far from 16 times.
+    assert large["writes_per_rank"] <= small["writes_per_rank"] + 4
+    assert large["calls_per_rank"] <= 3 * small["calls_per_rank"]
+    assert large["bytes_per_rank"] < 8000 and large["report_bytes"] < 8000

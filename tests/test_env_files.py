@@ -1,0 +1,274 @@
+"""Saving results, read back by each real consumer, and reading the user's own files."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ncclauto import Report
+from ncclauto.output import envfile, save
+from ncclauto.output.formats import FORMATS
+
+from support import codes, outcomes
+
+AWKWARD = {
+    "NCCL_SOCKET_IFNAME": "^docker0,lo",
+    "NCCL_IB_HCA": "=mlx5_0:1,mlx5_1",
+    "GLOO_SOCKET_IFNAME": "=eth0",
+}
+PRINT = "import os; print('SEEN', *(os.environ.get(n) for n in " + repr(list(AWKWARD)) + "))"
+SEEN = "SEEN " + " ".join(AWKWARD.values())
+THEIRS = {
+    "env.sh": "#!/bin/sh\n# mine\nexport HF_TOKEN='s3cret'\nmodule load cuda\n",
+    ".deepspeed_env": "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512\n",
+    "job.env": "# mine\n\nHF_TOKEN=s3cret\r\nCAF\udce9=1\n",
+    "job.tune": "--mca btl self\n-x HF_TOKEN\n",
+}
+
+
+def write(path, env, dialect=None):
+    target = save.target(str(path), dialect)
+    report = Report(ok=True, verified=True, env=env, hosts=["a", "b"])
+    save.write(target, save.render(report, target.format, {}, {}), keep_old=False)
+
+
+def content(path):
+    return path.read_bytes().decode(errors="surrogateescape")
+
+
+@given(st.text(st.characters(blacklist_characters="\0", blacklist_categories=["Cs"])))
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+def test_any_value_survives_source(tmp_path_factory, value):
+    path = tmp_path_factory.mktemp("value") / "env.sh"
+    write(path, {"NCCL_ALGO": value})
+    for shell in ("sh", "bash"):
+        command = [shell, "-c", f". {path}; exec printenv NCCL_ALGO"]
+        assert subprocess.check_output(command) == value.encode() + b"\n"
+
+
+def test_mpirun_reads_it_back(shell, needs):
+    needs("mpirun.openmpi")
+    (shell.folder / "job.tune").write_text("-x NCCL_IB_HCA=old\n")
+    write(shell.folder / "job.tune", AWKWARD)
+    flags = ("--allow-run-as-root", "-n", 1, "--tune", "job.tune")
+    ended = shell.run("mpirun.openmpi", *flags, sys.executable, "-c", PRINT)
+    assert (ended.out, ended.err) == (SEEN + "\n", "")
+
+
+def test_deepspeeds_launcher_reads_it_back(shell, cluster, needs):
+    needs("pdsh", packages=["deepspeed"])
+    hosts = cluster({"eth0": "a"})
+    path = shell.folder / ".deepspeed_env"
+    path.write_text("NCCL_IB_HCA=old\n" + THEIRS[path.name])
+    write(path, AWKWARD)
+    (shell.folder / "hostfile").write_text("node0 slots=1\n")
+    env = {"PATH": f"{hosts.remote_shell().parent}:{shell.env['PATH']}"}
+    flags = ("--force_multi", "--hostfile", "hostfile", "--master_addr", "node0")
+    ended = shell.run(
+        "deepspeed", *flags, shell.script(PRINT), on=hosts.hosts[0], env=env, timeout=300
+    )
+    assert ended.status == 0 and SEEN in ended.out, ended
+
+
+def test_kubectl_reads_it_back(shell, needs):
+    needs("kubectl")
+    (shell.folder / "job.env").write_text("NCCL_IB_HCA=old\n")  # it rejects a name given twice
+    write(shell.folder / "job.env", AWKWARD)
+    flags = ("--from-env-file=job.env", "--dry-run=client", "--output=json")
+    assert (
+        AWKWARD.items()
+        <= shell.run("kubectl", "create", "configmap", "x", *flags).json["data"].items()
+    )
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_saving_keeps_the_users_lines_and_a_repair_removes_ours(shell, machine, name):
+    real, link = shell.folder / "real", shell.folder / name
+    real.write_bytes(THEIRS[name].encode(errors="surrogateescape"))
+    real.chmod(0o640)
+    link.symlink_to("real")
+    shell.probe("--save", name, env=machine("verbs=crash"))
+    saved, inode = content(real), real.stat().st_ino
+    assert saved.startswith(THEIRS[name]) and "NCCL_IB_DISABLE=1\n" in saved
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    assert name == ".deepspeed_env" or ("Cost: none" in saved and "one node only" in saved)
+
+    for _ in range(3):  # which rank crashes first is a matter of chance
+        shell.probe("--save", name, env=machine("verbs=crash"))
+        assert (content(real), real.stat().st_ino) == (saved, inode)
+
+    shell.probe("--save", name, env=machine())
+    assert content(real).startswith(THEIRS[name]) and "NCCL" not in content(real)
+
+
+def test_deepspeed_env_has_no_comment_and_says_what_to_do_on_one_node(shell, machine):
+    path = shell.folder / ".deepspeed_env"
+    path.write_text(THEIRS[path.name].strip())
+    ended = shell.run("ncclauto", "probe", "--save", path.name, env=machine("verbs=crash"))
+    assert path.read_text().split("\n")[:2] == [THEIRS[path.name].strip(), "NCCL_IB_DISABLE=1"]
+    assert all(line[0].isalpha() for line in path.read_text().splitlines())
+    assert (
+        "ignores .deepspeed_env on one node" in ended.text
+        and "ncclauto run -- deepspeed" in ended.text
+    )
+
+
+def test_a_sourced_fix_is_tested_afresh(shell, machine):
+    script = """
+        ncclauto probe --save env.sh >/dev/null && . ./env.sh && cp env.sh first.sh
+        ncclauto probe --save env.sh >/dev/null && cmp env.sh first.sh && echo "broken $NCCL_IB_DISABLE"
+        SIM_FAULTS= ncclauto probe --save env.sh >/dev/null && . ./env.sh && echo "repaired $(env | grep -c ^NCCL)"
+    """
+    assert (
+        shell.run("bash", "-c", script, env=machine("verbs=crash")).out == "broken 1\nrepaired 0\n"
+    )
+
+
+def test_eval(shell, machine):
+    script = 'eval "$(ncclauto probe --save -)"; echo "$NCCL_IB_DISABLE ${NCCL_ALGO-unset}"'
+    ended = shell.run("sh", "-c", script, env=machine("verbs=crash", NCCL_ALGO="CollnetChain"))
+    assert ended.out == "1 unset\n" and "Works with" in ended.err
+
+
+@pytest.mark.parametrize("name", ["env.sh", "job.env", ".deepspeed_env"])
+def test_a_line_that_the_user_added_or_that_we_overrode_comes_back(tmp_path, name):
+    path, assign = tmp_path / name, save.target(str(tmp_path / name), None).format.assign
+    own, added = assign("NCCL_IB_DISABLE", "0"), assign("MINE", "1")
+    path.write_text(own + "\n")
+    write(path, {"NCCL_IB_DISABLE": "1"})
+    assert envfile.read(path).values["NCCL_IB_DISABLE"] == "1"
+    ours = assign("NCCL_IB_DISABLE", "1")
+    path.write_text(path.read_text().replace(ours, f"{ours}\n{added}"))
+    write(path, {})
+    assert [line for line in path.read_text().splitlines() if line[0] != "#"] == [own, added]
+
+
+def test_a_damaged_block_is_refused_before_any_trial(shell, machine):
+    (shell.folder / "env.sh").write_text(f"{save.BEGIN}\nexport A=1\n")
+    ended = shell.run("ncclauto", "probe", "--save", "env.sh", env=machine())
+    assert ended.status == 2 and "line 1" in ended.err and "trying" not in ended.err
+
+
+def test_many_writers_of_one_path(shell):
+    (shell.folder / "env.sh").write_text(THEIRS["env.sh"])
+    script = shell.script(f"""
+        import pathlib, sys
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from test_env_files import write
+        for n in range(100):
+            write(pathlib.Path("env.sh"), {{"NCCL_IB_TC": str(n)}})
+    """)
+    assert not any(
+        shell.finish(p).status for p in [shell.start(sys.executable, script) for _ in range(3)]
+    )
+    text = (shell.folder / "env.sh").read_text()
+    assert text.startswith(THEIRS["env.sh"]) and text.count("export NCCL_IB_TC") == 1
+    assert not list(shell.folder.glob(".env.sh*"))
+
+
+def test_an_unset_becomes_the_default_or_is_refused(shell, machine):
+    shell.probe("--save", "job.env", env=machine(NCCL_ALGO="CollnetChain"))
+    assert "\nNCCL_ALGO=Tree,Ring," in (shell.folder / "job.env").read_text()
+    ended = shell.run(
+        "ncclauto", "probe", "--save", "other.env", "--save", "env.sh", env=machine(NCCL_NET="IB")
+    )
+    assert ended.status == 2 and "needs NCCL_NET unset" in ended.text
+    assert not (shell.folder / "other.env").exists() and (shell.folder / "env.sh").exists()
+
+
+def test_the_guilty_line_is_named(shell, machine):
+    (shell.folder / "job.env").write_text("HF_TOKEN=s3cret\nNCCL_IB_TC=1\nNCCL_BUFFSIZE=7\n")
+    report = shell.probe("--env-file", "job.env", env=machine("set:NCCL_BUFFSIZE=crash"))
+    assert report["env"] == {"NCCL_BUFFSIZE": None}
+    assert "job.env line 3, causes" in report["findings"][0]["message"]
+    assert "env-file-works" in codes(shell.probe("--env-file", "job.env", env=machine()))
+
+
+def test_a_guilty_pytorch_line_is_found_through_torch(shell, machine):
+    (shell.folder / ".deepspeed_env").write_text("NCCL_IB_TC=1\n" + THEIRS[".deepspeed_env"])
+    env = machine(torch_faults="set:PYTORCH_CUDA_ALLOC_CONF=crash", cuda_torch=True, gpus=2)
+    report = shell.probe("--env-file", ".deepspeed_env", env=env)
+    assert (report["engine"], report["env"]) == ("torch", {"PYTORCH_CUDA_ALLOC_CONF": None})
+    assert ".deepspeed_env line 2" in report["findings"][0]["message"]
+
+
+def test_a_line_that_stops_python_from_starting(shell, machine, libraries):
+    (shell.folder / "job.env").write_text(f"LD_PRELOAD={libraries}/net/libnccl-net.so\n")
+    report = shell.probe("--env-file", "job.env", env=machine("plugin-load=crash"))
+    assert outcomes(report)[:2] == [("ib", "crash"), ("drop-LD_PRELOAD", "pass")]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"A=1\nB=x y\n",
+        b"\xef\xbb\xbfA=1\r\nB=x y\r\n",
+        b"A=1\rB=x y\r",
+        "A=1\r\nB=x y".encode("utf-16"),
+        b"#!/bin/sh\nset -a\n\n  export A='1'  # why\nexport\tB=\"x y\";\n",
+        b'export A=1 B="x y"\n',
+        b"A = 1\nB=x\\ y\n# caf\xe9\n",
+        b"-x A=1\n-x B='x y'\n",
+        b'A=0\nA=1\nC=x\nB="${C} y"\nunset C\n',
+    ],
+)
+def test_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "settings").write_bytes(data)
+    assert envfile.read(tmp_path / "settings").values == {"A": "1", "B": "x y"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("env.sh", "export A=1\r\n", "line 1: the shell keeps the carriage return"),
+        ("env.sh", "\nA=1\n", "line 2: the shell does not pass"),
+        ("job.env", 'A="1"\n', "keeps the quotes"),
+        ("job.env", "export A=1\n", "rejects `export`"),
+        ("job.tune", "A=1\n", "without -x"),
+        (".deepspeed_env", "A=1\n\nB=2\n", "line 2: DeepSpeed's launcher crashes"),
+        (".deepspeed_env", "# a=b\n", "starts no worker"),
+    ],
+)
+def test_where_the_real_consumer_would_differ(shell, machine, name, text, words):
+    (shell.folder / name).write_bytes(text.encode())
+    report = shell.probe("--env-file", name, env=machine())
+    assert report["verified"] and words in str(report["findings"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("A=1\ntouch owned s3cret\n", "line 2"),
+        ("A=$(touch owned)\n", "line 1"),
+        ("A=1\n\nB=`touch owned`\n", "line 3"),
+        ("A='s3cret\n", "not closed"),
+        ("A=" + "x" * 2**20, "larger than 1 MiB"),
+    ],
+    ids=range(5),
+)
+def test_bad_files_are_refused_and_never_run(shell, text, words):
+    (shell.folder / "env.sh").write_text(text)
+    ended = shell.run("ncclauto", "probe", "--env-file", "env.sh")
+    assert ended.status == 2 and words in ended.err and "s3cret" not in ended.err
+    assert not (shell.folder / "owned").exists()
+
+
+@pytest.mark.parametrize("dialect", FORMATS)
+def test_what_we_save_we_can_read(tmp_path, dialect):
+    write(tmp_path / "file", AWKWARD, dialect)
+    file = envfile.read(tmp_path / "file", dialect)
+    assert AWKWARD.items() <= file.values.items() and not file.findings
+
+
+def test_no_output_holds_an_unrelated_variable(shell, machine):
+    (shell.folder / "in.env").write_text("WANDB_API_KEY=s3cret\nTORCH_HUB_TOKEN=s3cret\n")
+    flags = ("--env-file", "in.env", "--save", "out/env.sh", "--log-dir", "out", "--cache", "on")
+    (shell.folder / "out").mkdir()
+    env = machine("ll128-data=corrupt", HF_TOKEN="s3cret", XDG_CACHE_HOME=shell.folder / "out")
+    texts = [str(shell.probe(*flags, env=env))]
+    texts += [path.read_text() for path in (shell.folder / "out").rglob("*") if path.is_file()]
+    assert list((shell.folder / "out/ncclauto").iterdir())
+    assert not any(word in text for text in texts for word in ("s3cret", "HF_TOKEN", "WANDB"))

@@ -1,0 +1,190 @@
+"""`ncclauto explain`. The first table holds log lines from public reports of failures."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+
+from ncclauto.diagnosis.explain import explain
+
+from support import codes
+
+FIELD = [
+    ("Test NCCL failure common.cu:959 'internal error - please report this issue to the NCCL developers / '", "nccl-error"),
+    ("Connection refused", "connection-refused"),
+    ("remote process exited or there was a network error, NCCL version 2.18.6", "peer-lost"),
+    ("NCCL INFO NET/Socket : Using [0]eno1:192.0.2.1<0> [1]veth0:fe80::1%veth0<0>\nNCCL INFO Call to connect returned Connection timed out, retrying", "connect-retries"),
+    ("NCCL INFO Could not get speed from /sys/class/net/virbr0/speed. Defaulting to 10 Gbps.", "virtual-interface"),
+    ("NCCL WARN NET/IB : Got completion with error 12, opcode 1, len 0, vendor err 129", "ib-retries"),
+    ("RuntimeError: NCCL error: unhandled system error", "nccl-error"),
+    ("Caught signal 11 (Segmentation fault: address not mapped to object at address (nil))", "segfault"),
+    ("Failed to find ncclNetPlugin_v4 symbol.", "old-plugin"),
+    ("in nccl_p2p_ib_init (...) at p2p_plugin.c:315", "plugin-crash"),
+    ("NCCL INFO NET/Plugin: Could not find: libnccl-net.so. Using internal network plugin.\nNCCL INFO Plugin Path : /opt/hpcx/nccl_rdma_sharp_plugin/lib/libnccl-net.so", "networks-differ"),
+    ("NET/gIB : No device found", "cloud-plugin"),
+    ("NCCL WARN NET/OFI Unable to register memory (type = 2) for device 0. RC: -22, Error: Invalid argument", "efa-failure"),
+    ("Error 4126: Unresponsive receiver (reachable by EFA device but handshake failed)", "efa-failure"),
+    ("NCCL WARN Call to ibv_modify_qp failed with error Invalid argument errno 22\nNCCL INFO NET/IB : Using [0]irdma0:1/RoCE [RO];", "ib-connect"),
+    ("socketFinalizeAccept: wrong type 3 != 4", "ib-failure"),
+    ("NCCL WARN NET/IB : collective mismatch error local size 546816 remote 524288", "ib-failure"),
+    ("with error No such device", "hca-unusable"),
+    ("NCCL WARN NET/IB : Unable to open device erdma_1", "hca-unusable"),
+    ("NCCL WARN Call to ibv_modify_qp failed with 110 Connection timed out, on dev mlx_x:1, curr state INIT, next state RTR", "ib-no-route"),
+    ("NCCL INFO Using network IB\nSegmentation fault (core dumped)", "segfault"),
+    ("NCCL WARN Call to posix_fallocate failed: No space left on device\nNCCL WARN Error while creating shared memory segment nccl-shm-recv-X (size 9637888)", "shm-full"),
+    ("NCCL INFO NVLS Bind mem 0xac0000000 UC handle 0x7f3310ccb240 MC handle 0x7f3310ccaa20 size 1073741824", "nvls-stall"),
+    ("ncclSocketInit: connecting to address  with family 59936 is neither AF_INET(2) nor AF_INET6(10)", "garbled-address"),
+    ("illegal memory access", "illegal-access"),
+    ("Could not find a path for pattern 1, falling back to simple order\nCould not find NET with id 0", "topology"),
+    ("NCCL INFO Topology detection : could not read /sys/devices/system/node/node-1/cpumap, ignoring", "numa-topology"),
+    ("ncclSocketInit: connecting to address with family 0 is neither AF_INET(2) nor AF_INET6(10)", "garbled-address"),
+    ("initialization error", "cuda-init"),
+    ("Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 2000", "duplicate-gpu"),
+    ("transport/p2p.cc:275 NCCL WARN Cuda failure 101 'invalid device ordinal'", "p2p-failure"),
+    ("NCCL WARN Cuda failure 'initialization error'", "cuda-init"),
+    ("Cuda failure 'operation not supported'", "cumem-failure"),
+    ("RuntimeError: Gloo connectFullMesh failed with [../third_party/gloo/gloo/transport/tcp/pair.cc:144] no error", "gloo-unreachable"),
+    ("local access violation work queue error", "ib-mtu"),
+    ("exit code -11", "segfault"),
+    ("ncclMaxSharedMem 82240 exceeds device/fn maxSharedMem 79856", "nccl-too-old"),
+]  # fmt: skip
+OTHER_FORMATS = [
+    ("NCCL WARN NET/IB : Got completion from peer 10.0.0.2<4> with error 12, opcode 0, len 0", "ib-retries"),
+    ("NCCL WARN NET/IB: Got completion from peer 10.0.0.2<4> with status=12 opcode=0 len=0", "ib-retries"),
+    ("NCCL WARN NET/IB: Got completion from peer a<4> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)", "ib-retries"),
+    ("NCCL WARN NET/IB: Got completion from peer a<4> with status=IBV_WC_LOC_PROT_ERR(4) opcode=0", "gdr-failure"),
+    ("NCCL WARN NET/IB: Got completion from peer a<4> with status=5 opcode=0", "ib-failure"),
+    ("NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "memlock"),
+    ("NCCL WARN Net : Connect to 172.17.0.1<4> failed : Connection refused", "unreachable"),
+    ("NCCL WARN socketStartConnect: Connect to 172.17.0.1<4> failed : Software caused connection abort", "unreachable"),
+    ("NCCL WARN socketStartConnect: exceeded retries (20000)", "unreachable"),
+    ("NCCL WARN socketPollConnect: exceeded timeouts (3)", "unreachable"),
+    ("transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'", "nvls-failure"),
+    ("NCCL WARN MNNVL (cliqueSize 8) is available but not supported on this system.", "mnnvl-failure"),
+    ("NCCL WARN Multiple ranks detected using the same GPU", "duplicate-gpu"),
+    ("NCCL WARN Mismatched NCCL version detected : rank 1 version 22605 rank 0 version 22703", "nccl-versions-differ"),
+    (" 2 /usr/lib/x86_64-linux-gnu/libibverbs.so.1(ibv_get_device_list+0x2f) [0x7f]", "verbs-crash"),
+    ("[ERROR] [launch.py:321:sigkill_handler] ['python', 'train.py'] exits with return code = -11", "segfault"),
+    ("exits with return code = -9", "killed"),
+    ("exits with return code = -7", "bus-error"),
+    ("exits with return code = -6", "abort"),
+    ("exits with return code = 1", "unknown"),
+    ("failed (exitcode: -11) local_rank: 0 (pid: 7) of binary: python", "segfault"),
+    ("Loading checkpoint shards\nKilled", "killed"),
+    ("job.sh: line 3: 4711 Killed                  python train.py", "killed"),
+    ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "cuda-out-of-memory"),
+    ("include/alloc.h:178 NCCL WARN Cuda failure 'out of memory'", "cuda-out-of-memory"),
+    ("RuntimeError: CUDA error: invalid device ordinal", "invalid-device"),
+    ("cupy_backends.cuda.api.runtime.CUDARuntimeError: cudaErrorInvalidDevice: invalid device ordinal", "invalid-device"),
+    ("ValueError: No slot '4' specified on host 'localhost'", "deepspeed-slot"),
+    ("WARNING:\n\nYou should always run with libnvidia-ml.so that is installed with your\nNVIDIA Display Driver.", "cuda-stubs"),
+    ("[INFO] [launch.py:347:main] Process 11 exits successfully.\n[INFO] [launch.py:347:main] Process 12 exits successfully.", "exit-before-start"),
+    ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)", "watchdog-timeout"),
+]  # fmt: skip
+HEALTHY = """\
+[INFO] [runner.py:568:main] cmd = python -m deepspeed.launcher.launch train.py --num_train_epochs 3
+n0:7:7 [0] NCCL INFO NET/Plugin: Failed to find ncclNetPlugin_v8 symbol.
+n0:7:7 [0] misc/ibvwrap.cc:185 NCCL WARN lib wrapper not initialized.
+n0:7:7 [0] transport/net_ib.cc:190 NCCL WARN NET/IB : Unable to open device mlx5_9
+n0:7:7 [0] NCCL INFO Call to connect returned Connection refused, retrying
+n0:7:7 [0] NCCL INFO comm 0x1 rank 0 nranks 2 - Init COMPLETE
+Added a handler for SIGSEGV and SIGABRT; sample text: "Killed by a dragon", room_kill_count=3
+{'loss': 1.25, 'epoch': 0.1}
+[INFO] [launch.py:347:main] Process 11 exits successfully.
+"""
+NOISE = """\
+n0:7:7 [0] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remote peer n1<4>
+[rank0]: Traceback (most recent call last):
+[rank0]: torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1970, remote process exited or there was a network error
+[rank2]: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)
+"""
+ENDING = "failed (exitcode: -6) local_rank: 0\ntorch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n"
+CAUSE = (
+    "n1:9:9 [3] misc/shmutils.cc:87 NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9 bytes\n"
+)
+FAILED = NOISE + CAUSE + NOISE + ENDING
+
+
+def read(text):
+    return explain(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
+
+
+@pytest.mark.parametrize(("line", "code"), FIELD + OTHER_FORMATS)
+def test_lines_that_point_to_a_cause(line, code):
+    first = read(line + "\n")[0]
+    assert first.code == code
+    assert any(" ".join(part.split()) in first.message for part in line.split("\n") if part)
+    assert any(sign in first.advice for sign in ("`", "NCCL_", "GLOO_"))
+
+
+def test_a_healthy_log_raises_no_alarm():
+    assert {finding.severity for finding in read(HEALTHY)} == {"info"}
+    assert [finding.code for finding in read("")] == ["no-failure"]
+
+
+def test_the_scripts_own_exception_is_not_a_transport_problem():
+    own = "[rank1]: Traceback (most recent call last):\n[rank1]:   raise KeyError(name)\n[rank1]: KeyError: 'labels'\n"
+    first = read(HEALTHY + NOISE + own + ENDING)[0]
+    assert first.code == "python-exception" and "KeyError: 'labels'" in first.message
+    assert "not a transport problem" in first.message
+
+
+def test_a_crash_outweighs_the_complaints_that_come_before_it():
+    first = read(HEALTHY + NOISE + "exits with return code = -11\n")[0]
+    assert first.code == "segfault" and "Training had begun" in first.message
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FAILED.encode(),
+        FAILED.replace("\n", "\r\n").encode("utf-8-sig"),
+        FAILED.replace("\n", "\r\n").encode("utf-16"),
+        FAILED.encode("utf-16-be"),
+        FAILED.replace("\n", "").encode(),
+        FAILED.replace("failed to", "\x1b[1;31mfailed\x1b[0m to").encode(),
+        "".join(f"node1: [1,3]<stderr>: {line}\n" for line in FAILED.split("\n")).encode(),
+        b"\xff\xfa\x00" + FAILED.encode().replace(b"[3]", b"[\xe9\x80]"),
+        b"x" * (2**20 - len(NOISE) - 55) + FAILED.replace("\n", " ").encode() + b"y" * 2**21,
+    ],
+    ids=[
+        "plain",
+        "crlf",
+        "utf-16",
+        "no-bom",
+        "run-together",
+        "colour",
+        "prefixes",
+        "bad-bytes",
+        "endless",
+    ],
+)
+def test_logs_as_people_have_them(shell, data):
+    (shell.folder / "job.log").write_bytes(data)
+    with (shell.folder / "job.log").open() as stdin:
+        piped = shell.run("ncclauto", "explain", "--json", "-", stdin=stdin)
+    assert piped.out == shell.run("ncclauto", "explain", "--json", "job.log").out
+    assert (piped.status, piped.json["ok"], codes(piped.json)[0]) == (1, False, "shm-full")
+    assert "failed to extend /dev/shm/nccl-a" in piped.json["findings"][0]["message"]
+
+
+def test_a_missing_log(shell):
+    ended = shell.run("ncclauto", "explain", "nope.log")
+    assert (ended.status, ended.err) == (
+        2,
+        "ncclauto: cannot read nope.log: No such file or directory\n",
+    )
+
+
+@pytest.mark.parametrize("megabytes", [128, pytest.param(1024, marks=pytest.mark.slow)])
+def test_a_huge_log_is_streamed(shell, megabytes):
+    script = "import sys; from ncclauto.cli import main; main(['explain']); print(open('/proc/self/status').read())"
+    process = shell.start(sys.executable, "-c", script, stdin=subprocess.PIPE)
+    with process.stdin as pipe:
+        for _ in range(megabytes):
+            pipe.write(b"n0:7:7 [0] NCCL INFO AllReduce: opCount 5 count 1024 datatype 7\n" * 2**14)
+        pipe.write(FAILED.encode())
+    ended = shell.finish(process, 600)
+    assert "/dev/shm is too small" in ended.text
+    assert int(ended.text.partition("VmHWM: ")[2].split()[0]) < 100_000

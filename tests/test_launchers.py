@@ -1,0 +1,335 @@
+"""Real launchers, on two hosts where they can, with real gloo. These are docs/launchers.md's recipes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ncclauto.job import first_host
+
+from support import TRAIN, codes, wait_for
+
+OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+SLURM_CONF = """\
+ClusterName=test
+SlurmctldHost=node0(10.77.0.1)
+SlurmUser=root
+AuthInfo=socket={munge}/socket
+StateSaveLocation={folder}
+SlurmdSpoolDir={munge}/%n
+SlurmctldPidFile={folder}/ctld.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+MpiDefault=none
+MailProg=/bin/true
+ReturnToService=2
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+NodeName=node[0-1] NodeAddr=10.77.0.[1-2] CPUs=4
+PartitionName=p Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def hosts(cluster):
+    return cluster({"eth0": "a"}, {"eth0": "a"})
+
+
+@pytest.fixture
+def ssh(hosts, shell):
+    shell.env["PATH"] = f"{hosts.remote_shell().parent}:{shell.env['PATH']}"
+
+
+@pytest.fixture
+def slurm(hosts, shell, needs):
+    """Runs a shell command on the first node of a real two-node Slurm."""
+    needs("slurmctld", "slurmd", "munged", "srun")
+    folder, munge = shell.folder / "slurm", "/run/slurm-test"  # socket paths must be short
+    folder.mkdir()
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder, munge=munge))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "key").write_bytes(os.urandom(64))
+    shell.env["SLURM_CONF"] = str(folder / "slurm.conf")
+    for host in hosts.hosts:
+        host.sh(f"mount -t tmpfs tmpfs /run; mkdir -p {munge}/{host.name}")
+        files = f"--pid-file={munge}/pid --log-file={munge}/log --seed-file={munge}/seed"
+        host.sh(f"munged --force --socket={munge}/socket --key-file={folder}/key {files}")
+    shell.start("slurmctld", "-D", on=hosts.hosts[0])
+    for host in hosts.hosts:
+        shell.start("slurmd", "-D", on=host)
+    idle = ("sinfo", "--noheader", "--states=idle", "--responding", "--format=%D")
+    wait_for(lambda: shell.run(*idle, on=hosts.hosts[0]).out.strip() == "2")
+
+    def run(command, env=None):
+        for old in shell.folder.glob("rank*.json"):
+            old.unlink()
+        ended = shell.run("bash", "-ec", command, on=hosts.hosts[0], env=env)
+        assert ended.status == 0, (ended, [p.read_text() for p in shell.folder.glob("slurm-*.out")])
+        return ended
+
+    return run
+
+
+def on_each(shell, hosts, command, env=lambda node: {}):
+    nodes = [shell.start(*command(n), on=host, env=env(n)) for n, host in enumerate(hosts.hosts)]
+    ended = [shell.finish(node, 200) for node in nodes]
+    assert not any(each.status for each in ended), ended
+    return ended
+
+
+def trained(shell, places):
+    """The job ran one step with these hosts by rank, after one passing trial."""
+    results = shell.results(len(places))
+    assert [result["host"] for result in results] == [f"node{n}" for n in places]
+    assert results[0]["report"]["verified"] and len(results[0]["report"]["trials"]) <= 1
+    for rank, result in enumerate(results):
+        env = result["env"]
+        assert (env["RANK"], env["WORLD_SIZE"]) == (str(rank), str(len(places)))
+        assert env["LOCAL_RANK"] == str(places[:rank].count(places[rank]))
+    return results[0]["report"]
+
+
+def static(node):
+    return ("--nnodes", 2, "--node-rank", node, "--master-addr", "node0", "--master-port", 29500)
+
+
+def test_torchrun_static(shell, hosts):
+    on_each(shell, hosts, lambda n: ("torchrun", *static(n), "--nproc-per-node", n + 1, TRAIN))
+    assert trained(shell, [0, 1, 1])["hosts"] == ["node0", "node1"]
+
+
+@pytest.mark.long
+def test_torchrun_c10d_after_an_elastic_restart(shell, hosts):
+    script = shell.script(f"""
+        import os, runpy, sys, time, torch.distributed as dist, ncclauto
+        if not os.path.exists("failed"):
+            ncclauto.init_distributed()
+            dist.barrier()
+            if os.uname().nodename == "node1":
+                open("failed", "w").close()
+                os._exit(1)
+            time.sleep(100)
+        time.sleep(3 * (os.environ["RANK"] == "0"))  # a late rank is how stale keys get read
+        runpy.run_path({str(TRAIN)!r})
+    """)
+    flags = (
+        "--nnodes",
+        2,
+        "--max-restarts",
+        2,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "node0:29400",
+    )
+    on_each(shell, hosts, lambda n: ("torchrun", *flags, "--rdzv-id", "job", script))
+    assert shell.results(2)[0]["report"]["verified"] and (shell.folder / "failed").exists()
+
+
+def test_deepspeed(shell, hosts, ssh, needs):
+    needs("pdsh", packages=["deepspeed"])
+    (shell.folder / "hostfile").write_text("node0 slots=1\nnode1 slots=1\n")
+    flags = ("--hostfile", "hostfile", "--master_addr", "node0")
+    ended = shell.run(
+        "deepspeed", *flags, TRAIN, on=hosts.hosts[0], env={"PYTHONUNBUFFERED": 1}, timeout=300
+    )
+    assert ended.status == 0, ended
+    trained(shell, [0, 1])
+
+
+def test_deepspeed_runs_the_probe_as_a_module(shell, needs, port):
+    needs(packages=["deepspeed"])
+    ended = shell.run(
+        "deepspeed",
+        "--master_port",
+        port,
+        "--num_gpus",
+        2,
+        "--module",
+        "ncclauto",
+        "probe",
+        env={"LOCAL_SIZE": 2},
+        timeout=300,
+    )
+    assert ended.status == 0 and ended.text.count("Tested: 2 ranks") == 1, ended
+
+
+def test_accelerate(shell, hosts, needs):
+    needs(packages=["accelerate"])
+    flags = (
+        "--multi_gpu",
+        "--num_machines",
+        2,
+        "--num_processes",
+        2,
+        "--main_process_ip",
+        "node0",
+        "--main_process_port",
+        29500,
+    )
+    on_each(shell, hosts, lambda n: ("accelerate", "launch", *flags, "--machine_rank", n, TRAIN))
+    trained(shell, [0, 1])
+
+
+def test_open_mpi(shell, hosts, ssh, needs):
+    needs("mpirun.openmpi")
+    mpirun = ("mpirun.openmpi", "--host", "node0,node1")
+    lost = shell.run(*mpirun, "ncclauto", "probe", on=hosts.hosts[0], env=OPEN_MPI)
+    assert lost.status == 2 and "mpirun -x MASTER_ADDR=HOST" in lost.text
+    mpirun += ("-x", "MASTER_ADDR=node0")
+    ended = shell.run(*mpirun, sys.executable, TRAIN, on=hosts.hosts[0], env=OPEN_MPI)
+    assert ended.status == 0, ended
+    trained(shell, [0, 1])
+    probe = shell.run(*mpirun, "ncclauto", "probe", "--json", on=hosts.hosts[0], env=OPEN_MPI).json
+    assert (probe["verified"], probe["world_size"]) == (True, 4)
+
+
+def test_open_mpi_on_one_host_needs_no_address(shell, needs):
+    needs("mpirun.openmpi")
+    ended = shell.run(
+        "mpirun.openmpi", "--oversubscribe", "-n", 2, sys.executable, TRAIN, env=OPEN_MPI
+    )
+    assert ended.status == 0 and shell.results(2), ended
+
+
+def test_mpich(shell, hosts, ssh, needs):
+    needs("mpiexec.mpich")
+    flags = (
+        "-launcher-exec",
+        hosts.remote_shell(),
+        "-hosts",
+        "node0,node1",
+        "-genv",
+        "MASTER_ADDR",
+        "node0",
+    )
+    ended = shell.run("mpiexec.mpich", *flags, "-n", 3, sys.executable, TRAIN, on=hosts.hosts[0])
+    assert ended.status == 0, ended
+    trained(shell, [0, 1, 0])
+
+
+def test_srun(shell, slurm, machine):
+    slurm(f"srun -N2 -n3 -m cyclic python {TRAIN}")
+    trained(shell, [0, 1, 0])
+    env = machine("verbs=crash", gpus=2, real_interfaces=1)
+    for tasks in (2, 4):  # once per node, and once per rank
+        report = slurm(
+            f"srun -N2 --ntasks-per-node {tasks // 2} ncclauto probe --json --save env.sh", env
+        ).json
+        assert (report["world_size"], report["env"]) == (4, {"NCCL_IB_DISABLE": "1"})
+    report = slurm("srun -N1 -n2 -w node1 ncclauto probe --json", env).json
+    assert report["hosts"] == ["node1"]
+
+
+def test_other_launchers_inside_slurm(shell, slurm, needs):
+    needs("mpirun.openmpi")
+    slurm(f"sbatch --wait -N2 -n4 --wrap 'python {TRAIN}'")  # no srun, so there are no peers
+    assert shell.results(1)[0]["report"]["verified"]
+    slurm(f"sbatch --wait -N2 -n2 --wrap 'mpirun.openmpi python {TRAIN}'", OPEN_MPI)
+    trained(shell, [0, 1])
+
+
+def test_the_slurm_example(shell, slurm):
+    """`srun ncclauto run -- torchrun`: one probe per node, the port handed on, no second probe."""
+    example = Path(__file__).parent.parent / "examples/job.sbatch"
+    slurm(f"sbatch --wait {example} {TRAIN}", {"RANKS_PER_NODE": 2})
+    report = trained(shell, [0, 0, 1, 1])
+    assert (report["source"], report["trials"]) == ("inherited", [])
+
+
+def test_run_frees_its_port_for_torchrun(shell, hosts):
+    on_each(
+        shell, hosts, lambda n: ("ncclauto", "run", *static(n), "--", "torchrun", *static(n), TRAIN)
+    )
+    assert trained(shell, [0, 1])["source"] == "inherited"
+
+
+def test_the_probe_under_torchrun(shell, hosts, machine):
+    def command(node):
+        return ("torchrun", *static(node), "-m", "ncclauto", "probe", "--json")
+
+    first, second = on_each(shell, hosts, command, lambda n: machine(gpus=3, real_interfaces=1))
+    assert (first.json["world_size"], first.json["transports"], second.out) == (
+        6,
+        ["P2P", "NET/Socket"],
+        "",
+    )
+
+
+def test_a_kubeflow_pod_before_torchrun(shell, hosts, machine):
+    def pod(node):
+        env = machine(gpus=2, real_interfaces=1, RANK=node, WORLD_SIZE=4, PET_NPROC_PER_NODE=2)
+        return env | {"MASTER_ADDR": "node0", "MASTER_PORT": 23456}
+
+    report = on_each(shell, hosts, lambda n: ("ncclauto", "probe", "--json"), pod)[0].json
+    assert (report["verified"], report["world_size"], len(report["hosts"])) == (True, 4, 2)
+
+
+@pytest.mark.parametrize("how", ["tcp", "file", "store"])
+def test_mp_spawn_with_explicit_arguments(shell, port, how):
+    ended = shell.python(
+        """
+        import os, sys, torch, torch.distributed as dist, ncclauto
+
+        def work(rank, how, port):
+            place = {"init_method": f"tcp://127.0.0.1:{port}" if how == "tcp" else f"file://{os.getcwd()}/store"}
+            if how == "store":
+                place = {"store": dist.PrefixStore("mine", dist.TCPStore("127.0.0.1", port, 2, rank == 0))}
+            report = ncclauto.init_distributed("gloo", rank=rank, world_size=2, **place)
+            value = torch.tensor([rank + 1])
+            dist.all_reduce(value)
+            assert os.environ["LOCAL_RANK"] == str(rank)
+            os.write(1, f"{value.item()}{report.verified} ".encode())
+            dist.barrier()
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(work, (sys.argv[1], int(sys.argv[2])), 2)
+        """,
+        how,
+        port,
+    )
+    assert ended.out.count("3True") == 2
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"SLURM_PROCID": 0, "SLURM_NTASKS": 4},
+        {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_PTY_PORT": 1234},
+        {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500},
+        {"LOCAL_RANK": 1, "WORLD_SIZE": 2, "NODE_RANK": 0},
+    ],
+)
+def test_variables_that_do_not_mean_peers(shell, machine, env):
+    assert shell.probe("--join-timeout", 1, env=machine(**env))["world_size"] == 4
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({"RANK": "x", "WORLD_SIZE": 2}, "RANK must be a whole number"),
+        ({"RANK": 2, "WORLD_SIZE": 2}, "rank 2 does not exist"),
+        ({"RANK": 1, "WORLD_SIZE": 2}, "export MASTER_ADDR=HOST"),
+        ({"PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALRANKID": 0}, "-genv MASTER_ADDR"),
+    ],
+)
+def test_launcher_variables_that_make_no_sense(shell, env, words):
+    ended = shell.run("ncclauto", "probe", "--json", env=env)
+    assert (ended.status, codes(ended.json)) == (2, ["usage"]) and words in ended.err
+
+
+def test_slurm_node_lists(needs, tmp_path):
+    needs("scontrol")
+    (tmp_path / "conf").write_text("ClusterName=x\nSlurmctldHost=localhost\n")
+    for nodes in ("a", "gpu[03-05,9],cpu1", "r[1-2]n[07,09]", "b-1,b-[4-5]"):
+        show = ["scontrol", "show", "hostnames", nodes]
+        names = subprocess.check_output(
+            show, text=True, env=os.environ | {"SLURM_CONF": str(tmp_path / "conf")}
+        )
+        assert first_host(nodes) == names.split()[0]

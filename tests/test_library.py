@@ -1,0 +1,251 @@
+"""`probe()`, `configure()` and `init_distributed()` in real scripts."""
+
+import json
+import sys
+
+import pytest
+
+from support import TRAIN, codes, outcomes
+
+
+def torchrun(shell, port, ranks, *script, env=None):
+    ended = shell.run(
+        "torchrun", "--nproc-per-node", ranks, "--master-port", port, *script, env=env
+    )
+    assert ended.status == 0, ended
+    return ended
+
+
+def test_import_loads_no_torch_and_changes_nothing(shell):
+    shell.python("""
+        import logging, os, signal, sys, threading
+        def state():
+            handlers = [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)]
+            return dict(os.environ), handlers, logging.root.handlers[:], threading.active_count()
+        before = state()
+        from ncclauto import *
+        assert issubclass(UsageError, Error) and callable(init_distributed)
+        assert not {"torch", "pynvml", "rich"} & set(sys.modules) and state() == before
+    """)
+
+
+def test_without_a_gpu_everything_runs_on_gloo(shell):
+    ended = shell.python("""
+        import json, os, sys, ncclauto
+        before = dict(os.environ)
+        report = ncclauto.probe()
+        assert dict(os.environ) == before and "torch" not in sys.modules
+        assert (report.verified, report.backend, report.engine, report.world_size) == (True, "gloo", "torch", 2)
+        assert ncclauto.configure(nproc=3).world_size == 3
+        report = ncclauto.init_distributed()
+        import torch, torch.distributed as dist
+        assert (dist.get_world_size(), dist.get_backend(), report.source) == (1, "gloo", "inherited")
+        dist.all_reduce(torch.ones(1))
+        assert not {"RANK", "LOCAL_RANK", "MASTER_ADDR"} & set(os.environ)
+    """)
+    assert ended.err == ""
+
+
+def test_torchrun_of_an_unguarded_script(shell, port):
+    script = shell.script("""
+        import datetime, os, torch, torch.distributed as dist, ncclauto
+        from torch.distributed.device_mesh import init_device_mesh
+        open("starts", "a").write("x")
+        report = ncclauto.init_distributed("gloo", "env://", datetime.timedelta(seconds=77))
+        assert [trial.outcome for trial in report.trials] == ["pass"] and report.world_size == 3
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        assert backend.options._timeout.total_seconds() == 77
+        mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("data", "model"))
+        value = torch.tensor([dist.get_rank() + 1.0])
+        dist.all_reduce(value, group=mesh.get_group("data"))
+        assert value.item() == 6
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model(torch.tensor([[dist.get_rank() + 1.0]])).sum().backward()
+        assert abs(model.module.weight.grad.item() - 2) < 1e-6
+
+        assert ncclauto.init_distributed() is report
+        for _ in range(2):
+            dist.destroy_process_group()
+            again = ncclauto.init_distributed()
+            assert (again.verified, again.source, again.trials) == (True, "inherited", [])
+            dist.all_reduce(value)
+        assert value.item() == 54
+        dist.destroy_process_group()
+    """)
+    torchrun(shell, port, 3, script)
+    assert (shell.folder / "starts").read_text() == "xxx"
+
+
+def test_a_group_that_exists_is_left_alone(shell):
+    shell.python("""
+        import torch.distributed as dist, ncclauto
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group = dist.group.WORLD
+        report = ncclauto.init_distributed()
+        assert (report.ok, report.verified, report.trials) == (True, False, [])
+        assert dist.group.WORLD is group
+    """)
+
+
+def test_configure_exports_on_every_rank_and_leaves_the_port_usable(shell, machine, port):
+    script = shell.script("""
+        import os, subprocess, sys, ncclauto
+        report = ncclauto.configure("nccl")
+        assert os.environ["NCCL_IB_DISABLE"] == "1" and report.world_size == 2
+        assert not {"NCCL_DEBUG", "NCCL_RAS_ENABLE", "NCCL_RUNTIME_CONNECT"} & set(os.environ)
+        if sys.argv[1:] == ["child"]:
+            sys.exit(report.source != "inherited")
+        assert [trial.name for trial in report.trials] == ["ib", "ib-off"]
+        assert "torch-cpu-build" in [finding.code for finding in report.findings]
+        if os.environ["RANK"] == "1":  # as a data loader does, on one rank and with no peers
+            subprocess.run([sys.executable, __file__, "child"], check=True, timeout=60)
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+    """)
+    env = machine("verbs=crash", WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    ranks = [shell.start(sys.executable, script, env=env | {"RANK": n}) for n in range(2)]
+    first, second = map(shell.finish, ranks)
+    assert (first.status, second.status) == (0, 0) and "ncclauto" not in second.err, (first, second)
+    assert "Remedy: NCCL_IB_DISABLE=1" in first.err
+
+
+def test_errors_carry_the_report(shell, machine):
+    shell.python(
+        """
+        import os, pickle, pytest, ncclauto
+        before = dict(os.environ)
+        assert ncclauto.probe().ok is False
+        with pytest.raises(ncclauto.Error, match="SIGSEGV") as caught:
+            ncclauto.configure()
+        assert dict(os.environ) == before
+        assert pickle.loads(pickle.dumps(caught.value)).report.trials[0].outcome == "crash"
+        for call in (ncclauto.probe, ncclauto.configure, ncclauto.init_distributed):
+            with pytest.raises(ncclauto.UsageError, match="did you mean 'trial_timeout'"):
+                call(trial_timout=3)
+            with pytest.raises(ncclauto.UsageError, match="auto, nccl or gloo"):
+                call("ncl")
+        with pytest.raises(ncclauto.Error, match="CPU build"):
+            ncclauto.init_distributed()
+        assert ncclauto.init_distributed("gloo").verified
+        """,
+        env=machine("start=crash"),
+    )
+
+
+def test_a_caller_that_holds_an_exclusive_gpu_may_start(shell, machine):
+    ended = shell.python(
+        """
+        import os, torch, torch.distributed as dist, ncclauto
+        torch.cuda.set_device(1)
+        report = ncclauto.init_distributed()
+        assert (report.ok, report.verified, report.env) == (True, False, {})
+        assert torch.cuda.current_device() == 1 and "NCCLAUTO_VERIFIED" not in os.environ
+        dist.all_reduce(torch.ones(1, dtype=torch.int32))
+        """,
+        env=machine(exclusive=1, cuda_torch=True),
+    )
+    assert "exclusive mode" in ended.err and "nothing was verified" in ended.err
+
+
+def test_nccl_starts_with_the_remedy_on_each_ranks_own_gpu(shell, machine, port):
+    script = shell.script("""
+        import os, torch, torch.distributed as dist, ncclauto
+        rank = int(os.environ["RANK"])
+        device = torch.device("cuda", 3) if rank == 1 else None
+        report = ncclauto.init_distributed("cpu:gloo,cuda:nccl", device_id=device)
+        tried = [(trial.backend, trial.outcome) for trial in report.trials]
+        assert tried == [("nccl", "crash"), ("nccl", "pass"), ("gloo", "pass")]
+        assert [(trial.engine, trial.outcome) for trial in report.confirmations] == [("torch", "pass")]
+        value = torch.tensor([rank + 1], dtype=torch.int32)
+        dist.all_reduce(value)
+        assert value.item() == 3 and torch.cuda.current_device() == [0, 3][rank]
+    """)
+    env = machine("verbs=crash", cuda_torch=True, exclusive=1)
+    torchrun(shell, port, 2, script, env=env)
+    contexts = (shell.folder / "sim/contexts").read_text().split()[1::2]
+    assert set(contexts) == {"0", "3"}
+
+
+def test_it_is_too_late_once_nccl_has_been_used(shell, machine):
+    shell.python(
+        """
+        import pytest, torch.distributed as dist, ncclauto
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+        with pytest.raises(ncclauto.Error, match="ncclauto run --"):
+            ncclauto.configure(engine="native")
+        """,
+        env=machine("verbs=crash", cuda_torch=True),
+    )
+
+
+def test_more_ranks_than_gpus_under_torchrun(shell, machine, port):
+    flags = ("--nproc-per-node", 2, "--master-port", port, "-m", "ncclauto", "probe")
+    ended = shell.run("torchrun", *flags, env=machine(CUDA_VISIBLE_DEVICES=5, gpus=8))
+    assert (
+        ended.status == 1 and "2 ranks asked for" in ended.text and "1 GPU is visible" in ended.text
+    )
+
+
+@pytest.mark.parametrize(
+    ("native", "torch", "flags", "confirmed", "settings", "engine"),
+    [
+        ("", "", [], [], {}, "native"),
+        ("", "", ["--save", "env.sh"], ["pass"], {}, "native"),
+        (
+            "verbs=crash",
+            "verbs=crash",
+            ["--engine", "native"],
+            [],
+            {"NCCL_IB_DISABLE": "1"},
+            "native",
+        ),
+        (
+            "verbs=crash",
+            "verbs=crash",
+            ["--engine", "torch"],
+            [],
+            {"NCCL_IB_DISABLE": "1"},
+            "torch",
+        ),
+        ("", "nvls=error", ["--save", "env.sh"], ["error"], {"NCCL_NVLS_ENABLE": "0"}, "torch"),
+        ("start=crash", "", [], ["pass"], {}, "torch"),
+    ],
+)
+def test_torch_has_the_last_word(shell, machine, native, torch, flags, confirmed, settings, engine):
+    report = shell.probe(*flags, env=machine(native, torch_faults=torch, cuda_torch=True))
+    assert [trial["outcome"] for trial in report["confirmations"]] == confirmed
+    assert (report["verified"], report["env"], report["engine"]) == (True, settings, engine)
+    assert ("engines-disagree" in codes(report)) == (native != torch)
+
+
+def test_disable_runs_no_trial(shell, port):
+    torchrun(shell, port, 2, TRAIN, env={"NCCLAUTO_DISABLE": 1})
+    report = shell.results(2)[0]["report"]
+    assert (report["verified"], outcomes(report), codes(report)) == (False, [], ["disabled"])
+
+
+def test_a_stale_gloo_interface_is_dropped(shell, isolated):
+    report = shell.probe(env={"GLOO_SOCKET_IFNAME": "bond7"})
+    assert (report["env"], codes(report)[0]) == ({"GLOO_SOCKET_IFNAME": None}, "user-setting")
+
+
+def test_a_thread_may_probe_and_nothing_is_left_open(shell, machine):
+    ended = shell.python(
+        """
+        import concurrent.futures, json, os, ncclauto
+        ncclauto.probe()
+        before = os.listdir("/proc/self/fd")
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            print(json.dumps(pool.submit(ncclauto.probe, cache=False).result().env))
+        assert os.listdir("/proc/self/fd") == before
+        try:
+            os.waitpid(-1, os.WNOHANG)
+            raise SystemExit("a child is left")
+        except ChildProcessError:
+            pass
+        """,
+        env=machine("verbs=crash"),
+    )
+    assert json.loads(ended.out) == {"NCCL_IB_DISABLE": "1"}

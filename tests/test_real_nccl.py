@@ -1,0 +1,123 @@
+"""NCCL's own code and logs, as far as they go without a GPU."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ncclauto.diagnosis.outcome import transports
+from ncclauto.trial import abi
+
+from support import DATA, ROOT, codes
+
+WHEEL = ROOT / "build/nccl/nvidia/nccl"
+CONNECTS = {
+    "healthy-p2p": ["P2P"],
+    "ib-off": ["P2P"],
+    "p2p-off": ["SHM"],
+    "p2p-and-shm-off": ["NET/Socket"],
+    "two-nodes": ["P2P", "NET/Socket"],
+}
+FAILS = {
+    "small-shm": "shm-full",
+    "small-shm-with-shm-off": "shm-full",
+    "stale-algo": "no-algorithm",
+    "stale-net": "no-network",
+    "stale-ifname": "no-interface",
+    "duplicate-gpu": "duplicate-gpu",
+    "decoy-interface": "unreachable",
+}
+
+
+@pytest.fixture(params=["2.26.2", "2.30.7"])
+def logs(request):
+    return DATA / "nccl-logs" / request.param
+
+
+@pytest.fixture
+def real_nccl():
+    if not WHEEL.exists():
+        pytest.skip("needs: pip install --no-deps --target build/nccl nvidia-nccl-cu12==2.18.1")
+    return WHEEL / "lib/libnccl.so.2"
+
+
+def test_transports_are_read_from_via_lines(logs):
+    assert {name: transports((logs / f"{name}.log").read_text()) for name in CONNECTS} == CONNECTS
+    for name in ("verbs-segfault", "plugin-segfault", "stale-net", "decoy-interface"):
+        assert transports((logs / f"{name}.log").read_text()) == []
+
+
+def test_explain_on_nccls_own_logs(shell, logs):
+    for name, code in (dict.fromkeys(CONNECTS, "no-failure") | FAILS).items():
+        ended = shell.run("ncclauto", "explain", "--json", logs / f"{name}.log")
+        assert (ended.status, codes(ended.json)[0]) == (int(name in FAILS), code), name
+
+
+def test_a_plugin_that_segfaults_in_real_nccl(shell, machine, real_nccl, isolated):
+    env = machine("plugin-load=crash", plugins=["net"], gpus=2)
+    report = shell.probe("--nccl-lib", real_nccl, "--trial-timeout", 30, env=env)
+    first, *later = report["trials"]
+    assert report["nccl_version"] == "2.18.1"
+    assert first["outcome"] == "crash" and "SIGSEGV in libnccl-net.so" in first["detail"]
+    # Without the plugin, NCCL gets as far as its first real call to the CUDA runtime.
+    assert (later[1]["env"], later[1]["outcome"]) == ({"NCCL_NET_PLUGIN": "none"}, "error")
+
+
+def test_real_nccl_rejects_a_stale_interface(shell, machine, real_nccl, isolated):
+    env = machine(gpus=1, NCCL_SOCKET_IFNAME="bond7")
+    report = shell.probe("--nccl-lib", real_nccl, env=env)
+    assert "ncclGetUniqueId" in report["trials"][0]["detail"]
+    assert report["trials"][1]["env"] == {"NCCL_SOCKET_IFNAME": None}
+    assert "ncclCommInitRank" in report["trials"][1]["detail"]
+
+
+def test_our_signatures_match_nccl_h(real_nccl):
+    header = (WHEEL / "include/nccl.h").read_text()
+    by_value = {"ncclUniqueId": 128, "size_t": 8, "ncclComm_t": 8, "cudaStream_t": 8}
+    for name, ours in abi.NCCL.items():
+        parameters = re.search(rf"\b{name}\(([^)]*)\);", header)[1]
+        sizes = [
+            8 if "*" in parameter else by_value.get(parameter.split()[0], 4)
+            for parameter in parameters.split(",")
+            if parameter
+        ]
+        assert [ctypes.sizeof(kind) for kind in ours] == sizes, name
+    for constant, value in {
+        "Int32": abi.INT32,
+        "Sum": abi.SUM,
+        "InProgress": abi.NCCL_IN_PROGRESS,
+    }.items():
+        assert re.search(rf"\bnccl{constant}\s*=\s*{value}\b", header)
+
+
+SAME_LIBRARY = """
+    import os, subprocess, json, sys
+    doctor = subprocess.run([sys.executable, "-m", "ncclauto", "doctor", "--json"], capture_output=True)
+    import torch
+    loaded = {line.split()[-1] for line in open("/proc/self/maps") if "/libnccl.so" in line}
+    assert loaded == {json.loads(doctor.stdout)["host"]["NCCL"].split()[-1]}, (loaded, doctor)
+"""
+
+
+def test_torchs_rpath_wins_over_ld_library_path(shell, machine, libraries):
+    (shell.folder / "stray").mkdir()
+    shutil.copy(libraries / "nccl/libnccl.so.2", shell.folder / "stray")
+    env = machine(cuda_torch=True)
+    shell.python(SAME_LIBRARY, env=env | {"LD_LIBRARY_PATH": f"stray:{env['LD_LIBRARY_PATH']}"})
+    shell.python(SAME_LIBRARY, env=env | {"LD_PRELOAD": shell.folder / "stray/libnccl.so.2"})
+
+
+@pytest.mark.slow
+@pytest.mark.installs
+def test_the_library_found_is_the_one_that_a_cuda_build_of_torch_loads(shell, libraries):
+    venv = ROOT / "build/cuda-torch"
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "-q", "torch==2.14.1", "-e", ROOT], check=True)
+    for path in ("", libraries / "nccl"):
+        ended = shell.run(
+            venv / "bin/python", shell.script(SAME_LIBRARY), env={"LD_LIBRARY_PATH": path}
+        )
+        assert ended.status == 0, ended

@@ -1,0 +1,124 @@
+"""`ncclauto run`."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from support import wait_for
+
+
+def test_the_command_takes_over_the_process(shell, machine):
+    script = 'echo "$$ $NCCL_IB_DISABLE $1"; cat; grep SigIgn /proc/self/status; exit 7'
+    (shell.folder / "input").write_text("typed\n")
+    with (shell.folder / "input").open() as stdin:
+        process = shell.start(
+            "ncclauto",
+            "run",
+            "--",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            "--json",
+            env=machine("verbs=crash"),
+            stdin=stdin,
+        )
+    ended = shell.finish(process)
+    ignored = shell.run("grep", "SigIgn", "/proc/self/status").out
+    assert (ended.status, ended.out) == (7, f"{process.pid} 1 --json\ntyped\n{ignored}")
+    assert "NCCL_IB_DISABLE=1" in ended.err
+
+
+def test_signals_are_the_commands_own(shell, machine):
+    process = shell.start("ncclauto", "run", "sh", "-c", "touch up; exec sleep 60", env=machine())
+    wait_for((shell.folder / "up").exists)
+    os.kill(process.pid, signal.SIGINT)
+    assert shell.finish(process).status == -signal.SIGINT
+
+
+def test_the_command_does_not_start_when_nothing_works(shell, machine):
+    assert (
+        shell.run("ncclauto", "run", "--", "touch", "ran", env=machine("start=crash")).status == 1
+    )
+    assert not (shell.folder / "ran").exists()
+
+
+def test_a_missing_command_is_found_out_before_any_trial(shell, machine):
+    ended = shell.run("ncclauto", "run", "--", "torchrnu", env=machine())
+    assert (ended.status, ended.err.count("\n")) == (127, 1)
+    assert shell.run("ncclauto", "run", "--").status == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "source"),
+    [
+        ("CUDA_VISIBLE_DEVICES=1", "inherited"),
+        ("CUDA_VISIBLE_DEVICES=1,2", "search"),
+        ("NCCL_IB_TC=5", "search"),
+    ],
+)
+def test_a_script_inside_probes_again_only_for_another_job(shell, machine, change, source):
+    code = "import ncclauto; r = ncclauto.configure(); print(r.source, r.env)"
+    env = machine("verbs=crash", CUDA_VISIBLE_DEVICES="0,1")
+    ended = shell.run("ncclauto", "run", "--", "env", change, sys.executable, "-c", code, env=env)
+    assert ended.out == source + " {'NCCL_IB_DISABLE': '1'}\n"
+
+
+@pytest.fixture
+def warnings(shell, machine):
+    """What `run` says about a launcher's command line. The launcher itself only has to exist."""
+
+    def run(name, *arguments, first_line="#!/bin/sh", **env):
+        program = shell.folder / name
+        program.write_text(first_line + "\n")
+        program.chmod(0o755)
+        ended = shell.run(
+            "ncclauto", "run", "--", f"./{name}", *arguments, env=machine(gpus=8, **env)
+        )
+        assert ended.status == 0, ended
+        return ended.text
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "right"),
+    [
+        (["--num_gpus", "2"], "Run: ncclauto run -- ./deepspeed train.py --num_gpus 3"),
+        (["--include=localhost:0,1"], "Run: ncclauto run -- ./deepspeed train.py"),
+        (
+            ["--hostfile", "hosts", "--master_port", "1"],
+            "Run: ncclauto run -- ./deepspeed --master_port 1 train.py",
+        ),
+        (["--num_gpus=1"], "Run: CUDA_VISIBLE_DEVICES=4 ncclauto run -- ./deepspeed train.py"),
+        (["--include", "localhost:4,5"], None),
+        ([], None),
+    ],
+)
+def test_deepspeed_flags_that_leave_the_jobs_gpus(shell, warnings, flags, right):
+    (shell.folder / "hosts").write_text("localhost slots=2\n")
+    text = warnings("deepspeed", *flags, "train.py", "--num_gpus", "3", CUDA_VISIBLE_DEVICES="4,5")
+    assert right in text if right else "would move" not in text
+
+
+@pytest.mark.parametrize(
+    ("command", "warns"),
+    [
+        ("torchrun --nnodes=2 train.py", True),
+        ("torchrun --nnodes 1 train.py --nnodes 2", False),
+        ("srun -N4 python train.py", True),
+        ("mpirun -H a:8,b:8 python train.py", True),
+        ("accelerate launch --num_machines 2 train.py", True),
+    ],
+)
+def test_a_command_that_spans_more_hosts(warnings, command, warns):
+    assert ("but the probe tested 1 host" in warnings(*command.split())) == warns
+
+
+def test_a_command_in_another_python_environment(shell, warnings):
+    (shell.folder / "other").mkdir()
+    (shell.folder / "other/python3").symlink_to(sys.executable)
+    assert "another Python" in warnings("tool", first_line=f"#!{shell.folder}/other/python3")
+    assert "another Python" not in warnings("tool", first_line=f"#!{sys.executable}")
