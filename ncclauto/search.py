@@ -231,7 +231,10 @@ class _Search:
         """Before all RDMA is given up, see whether half of the devices would do."""
         devices = tuple(fix for fix in choice.devices if fix not in base)
         middle = len(devices) // 2
-        base += tuple(fix for fix in choice.mild if not fix.remedy.fills_shm)  # for a second fault
+        # There may be a second fault, which turning RDMA off has mended too.
+        base += tuple(
+            fix for fix in choice.mild if not fix.remedy.fills_shm and not fix.remedy.loses
+        )
         for half in (devices[:middle], devices[middle:]) if middle else ():
             if self.mends(base + half, failure):
                 return self.narrow(base, failure, half, 0, choice)

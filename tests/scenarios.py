@@ -122,11 +122,11 @@ def environment(scenario, libraries, folder):
     return sim.variables(libraries, folder, scenario.faults, **machine)
 
 
-def probe_all(scenarios, shell, libraries, port, timeout=2):
+def probe_all(scenarios, shell, libraries, port, timeout=2, under=()):
     """Each scenario's report. One process per node goes through them all."""
     plans = [[s.nodes, environment(s, libraries, shell.folder / "sim")] for s in scenarios]
     (shell.folder / "plans.json").write_text(json.dumps(plans))
-    command = (sys.executable, ROOT / "tests/scripts/probe_each.py", port, timeout)
+    command = (sys.executable, *under, ROOT / "tests/scripts/probe_each.py", port, timeout)
     env = {"CUDA_VISIBLE_DEVICES": None}
     ended = [
         shell.start(*command, node, env=env) for node in range(max(s.nodes for s in scenarios))

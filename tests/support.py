@@ -49,6 +49,12 @@ def outcomes(report):
     return [(trial["name"], trial["outcome"]) for trial in report["trials"]]
 
 
+def recipe(page, title):
+    """The first shell block under a heading in docs/."""
+    section = (ROOT / f"docs/{page}.md").read_text().partition(f"## {title}\n")[2]
+    return section.split("```sh\n")[1].partition("```")[0]
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

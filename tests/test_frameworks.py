@@ -81,10 +81,10 @@ def test_deepspeed(shell, port, needs):
         print(f"trained on {engine.world_size} ranks")
     """)
     # DeepSpeed would compile its shared-memory all-reduce for CPUs, which takes minutes.
-    script.write_text(
-        "from deepspeed.comm import torch as comm\ncomm.build_shm_op = lambda: None\n"
-        + script.read_text()
+    patch = (
+        "import deepspeed, sys\nsys.modules['deepspeed.comm.torch'].build_shm_op = lambda: None\n"
     )
+    script.write_text(patch + script.read_text())
     two_ranks(shell, port, script)
 
 

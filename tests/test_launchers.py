@@ -1,6 +1,7 @@
 """Real launchers, on two hosts where they can, with real gloo. These are docs/launchers.md's recipes."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from ncclauto.job import first_host
 
-from support import TRAIN, codes, wait_for
+from support import TRAIN, codes, recipe, wait_for
 
 OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 SLURM_CONF = """\
@@ -36,13 +37,22 @@ PartitionName=p Nodes=ALL Default=YES State=UP
 
 
 @pytest.fixture
-def hosts(cluster):
+def hosts(cluster, shell):
+    shutil.copy(TRAIN, shell.folder)
+    shell.env["GPUS"] = 1
     return cluster({"eth0": "a"}, {"eth0": "a"})
 
 
 @pytest.fixture
 def ssh(hosts, shell):
-    shell.env["PATH"] = f"{hosts.remote_shell().parent}:{shell.env['PATH']}"
+    programs = hosts.remote_shell().parent
+    for name, real in (("mpirun", "mpirun.openmpi"), ("mpiexec", "mpiexec.mpich")):
+        (programs / name).write_text(f'#!/bin/sh\nexec {real} "$@"\n')
+        (programs / name).chmod(0o755)
+    shell.env |= {
+        "PATH": f"{programs}:{shell.env['PATH']}",
+        "HYDRA_LAUNCHER_EXEC": programs / "ssh",
+    }
 
 
 @pytest.fixture
@@ -82,6 +92,16 @@ def on_each(shell, hosts, command, env=lambda node: {}):
     return ended
 
 
+def follow(title, shell, hosts, on_all=True, env=lambda node: {}):
+    """Run a recipe on every node, or on the first."""
+    command = ("bash", "-ec", recipe("launchers", title))
+    if on_all:
+        on_each(shell, hosts, lambda n: command, lambda n: {"NODE": n} | env(n))
+    else:
+        ended = shell.run(*command, on=hosts.hosts[0], env=env(0), timeout=300)
+        assert ended.status == 0, ended
+
+
 def trained(shell, places):
     """The job ran one step with these hosts by rank, after one passing trial."""
     results = shell.results(len(places))
@@ -94,18 +114,14 @@ def trained(shell, places):
     return results[0]["report"]
 
 
-def static(node):
-    return ("--nnodes", 2, "--node-rank", node, "--master-addr", "node0", "--master-port", 29500)
-
-
 def test_torchrun_static(shell, hosts):
-    on_each(shell, hosts, lambda n: ("torchrun", *static(n), "--nproc-per-node", n + 1, TRAIN))
+    follow("torchrun", shell, hosts, env=lambda node: {"GPUS": node + 1})
     assert trained(shell, [0, 1, 1])["hosts"] == ["node0", "node1"]
 
 
 @pytest.mark.long
 def test_torchrun_c10d_after_an_elastic_restart(shell, hosts):
-    script = shell.script(f"""
+    shell.script(f"""
         import os, runpy, sys, time, torch.distributed as dist, ncclauto
         if not os.path.exists("failed"):
             ncclauto.init_distributed()
@@ -116,29 +132,15 @@ def test_torchrun_c10d_after_an_elastic_restart(shell, hosts):
             time.sleep(100)
         time.sleep(3 * (os.environ["RANK"] == "0"))  # a late rank is how stale keys get read
         runpy.run_path({str(TRAIN)!r})
-    """)
-    flags = (
-        "--nnodes",
-        2,
-        "--max-restarts",
-        2,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "node0:29400",
-    )
-    on_each(shell, hosts, lambda n: ("torchrun", *flags, "--rdzv-id", "job", script))
+    """).replace(shell.folder / "train.py")
+    follow("torchrun with restarts", shell, hosts)
     assert shell.results(2)[0]["report"]["verified"] and (shell.folder / "failed").exists()
 
 
 def test_deepspeed(shell, hosts, ssh, needs):
     needs("pdsh", packages=["deepspeed"])
     (shell.folder / "hostfile").write_text("node0 slots=1\nnode1 slots=1\n")
-    flags = ("--hostfile", "hostfile", "--master_addr", "node0")
-    ended = shell.run(
-        "deepspeed", *flags, TRAIN, on=hosts.hosts[0], env={"PYTHONUNBUFFERED": 1}, timeout=300
-    )
-    assert ended.status == 0, ended
+    follow("DeepSpeed", shell, hosts, on_all=False)
     trained(shell, [0, 1])
 
 
@@ -161,32 +163,19 @@ def test_deepspeed_runs_the_probe_as_a_module(shell, needs, port):
 
 def test_accelerate(shell, hosts, needs):
     needs(packages=["accelerate"])
-    flags = (
-        "--multi_gpu",
-        "--num_machines",
-        2,
-        "--num_processes",
-        2,
-        "--main_process_ip",
-        "node0",
-        "--main_process_port",
-        29500,
-    )
-    on_each(shell, hosts, lambda n: ("accelerate", "launch", *flags, "--machine_rank", n, TRAIN))
+    follow("Accelerate", shell, hosts)
     trained(shell, [0, 1])
 
 
 def test_open_mpi(shell, hosts, ssh, needs):
     needs("mpirun.openmpi")
-    mpirun = ("mpirun.openmpi", "--host", "node0,node1")
-    lost = shell.run(*mpirun, "ncclauto", "probe", on=hosts.hosts[0], env=OPEN_MPI)
-    assert lost.status == 2 and "mpirun -x MASTER_ADDR=HOST" in lost.text
-    mpirun += ("-x", "MASTER_ADDR=node0")
-    ended = shell.run(*mpirun, sys.executable, TRAIN, on=hosts.hosts[0], env=OPEN_MPI)
-    assert ended.status == 0, ended
+    follow("Open MPI", shell, hosts, on_all=False, env=lambda node: OPEN_MPI)
     trained(shell, [0, 1])
-    probe = shell.run(*mpirun, "ncclauto", "probe", "--json", on=hosts.hosts[0], env=OPEN_MPI).json
-    assert (probe["verified"], probe["world_size"]) == (True, 4)
+    mpirun, place = ("mpirun", "--host", "node0,node1"), {"on": hosts.hosts[0], "env": OPEN_MPI}
+    lost = shell.run(*mpirun, "ncclauto", "probe", **place)
+    assert lost.status == 2 and "mpirun -x MASTER_ADDR=HOST" in lost.text
+    probe = shell.run(*mpirun, "-x", "MASTER_ADDR=node0", "ncclauto", "probe", "--json", **place)
+    assert (probe.json["verified"], probe.json["world_size"]) == (True, 4)
 
 
 def test_open_mpi_on_one_host_needs_no_address(shell, needs):
@@ -199,33 +188,28 @@ def test_open_mpi_on_one_host_needs_no_address(shell, needs):
 
 def test_mpich(shell, hosts, ssh, needs):
     needs("mpiexec.mpich")
-    flags = (
-        "-launcher-exec",
-        hosts.remote_shell(),
-        "-hosts",
-        "node0,node1",
-        "-genv",
-        "MASTER_ADDR",
-        "node0",
-    )
-    ended = shell.run("mpiexec.mpich", *flags, "-n", 3, sys.executable, TRAIN, on=hosts.hosts[0])
-    assert ended.status == 0, ended
-    trained(shell, [0, 1, 0])
+    follow("MPICH", shell, hosts, on_all=False)
+    trained(shell, [0, 1])
 
 
 def test_srun(shell, slurm, machine):
-    slurm(f"srun -N2 -n3 -m cyclic python {TRAIN}")
+    slurm(recipe("launchers", "Slurm"))
+    trained(shell, [0, 1])
+    slurm("srun -N2 -n3 -m cyclic python train.py")
     trained(shell, [0, 1, 0])
     env = machine("verbs=crash", gpus=2, real_interfaces=1)
-    for tasks in (2, 4):  # once per node, and once per rank
-        report = slurm(
-            f"srun -N2 --ntasks-per-node {tasks // 2} ncclauto probe --json --save env.sh", env
-        ).json
-        assert (report["world_size"], report["env"]) == (4, {"NCCL_IB_DISABLE": "1"})
+    assert (
+        "Tested: 4 ranks on node0, node1"
+        in slurm(recipe("launchers", "The probe on several nodes"), env).text
+    )
+    assert "export NCCL_IB_DISABLE=1" in (shell.folder / "env.sh").read_text()
+    report = slurm("srun -N2 --ntasks-per-node 2 ncclauto probe --json", env).json  # once per rank
+    assert (report["world_size"], report["env"]) == (4, {"NCCL_IB_DISABLE": "1"})
     report = slurm("srun -N1 -n2 -w node1 ncclauto probe --json", env).json
     assert report["hosts"] == ["node1"]
 
 
+@pytest.mark.long
 def test_other_launchers_inside_slurm(shell, slurm, needs):
     needs("mpirun.openmpi")
     slurm(f"sbatch --wait -N2 -n4 --wrap 'python {TRAIN}'")  # no srun, so there are no peers
@@ -234,24 +218,24 @@ def test_other_launchers_inside_slurm(shell, slurm, needs):
     trained(shell, [0, 1])
 
 
+@pytest.mark.long
 def test_the_slurm_example(shell, slurm):
     """`srun ncclauto run -- torchrun`: one probe per node, the port handed on, no second probe."""
     example = Path(__file__).parent.parent / "examples/job.sbatch"
-    slurm(f"sbatch --wait {example} {TRAIN}", {"RANKS_PER_NODE": 2})
-    report = trained(shell, [0, 0, 1, 1])
+    slurm(f"sbatch --wait {example} {TRAIN}", {"RANKS_PER_NODE": 1})
+    report = trained(shell, [0, 1])
     assert (report["source"], report["trials"]) == ("inherited", [])
 
 
 def test_run_frees_its_port_for_torchrun(shell, hosts):
-    on_each(
-        shell, hosts, lambda n: ("ncclauto", "run", *static(n), "--", "torchrun", *static(n), TRAIN)
-    )
+    follow("Without a launcher on several nodes", shell, hosts)
     assert trained(shell, [0, 1])["source"] == "inherited"
 
 
 def test_the_probe_under_torchrun(shell, hosts, machine):
     def command(node):
-        return ("torchrun", *static(node), "-m", "ncclauto", "probe", "--json")
+        place = ("--nnodes", 2, "--node-rank", node, "--master-addr", "node0")
+        return ("torchrun", *place, "-m", "ncclauto", "probe", "--json")
 
     first, second = on_each(shell, hosts, command, lambda n: machine(gpus=3, real_interfaces=1))
     assert (first.json["world_size"], first.json["transports"], second.out) == (

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from ncclauto.diagnosis.signature import Match, Signature, Weight, scan
-from ncclauto.diagnosis.signatures import SIGNATURES, most_telling
+from ncclauto.diagnosis.signatures import SIGNATURES, most_telling, precedence
 from ncclauto.report import Finding, Severity
 
 _CHUNK = 1 << 20
@@ -116,7 +116,7 @@ def explain(stream: BinaryIO) -> list[Finding]:
     # Where a known cause is in the log, an exception that names it is that same cause.
     matches = [
         match
-        for match in sorted(matches, key=lambda m: (m.signature.weight, m.position))
+        for match in sorted(matches, key=precedence)
         if match.signature not in (_EXCEPTION, _WARNED)
         or not any(other is not match and _same_line(match, other) for other in matches)
     ]

@@ -20,4 +20,8 @@ for nodes, env in json.loads(Path("plans.json").read_text()):
             "master_port": port,
         }
         report = ncclauto.probe(trial_timeout=timeout, cache=False, **place)
-        print(json.dumps(report.to_dict()), flush=True)
+        left = {
+            "open_files": len(os.listdir("/proc/self/fd")),
+            "children": Path("/proc/thread-self/children").read_text(),
+        }
+        print(json.dumps(report.to_dict() | left), flush=True)

@@ -2,6 +2,7 @@
 #include "sim.h"
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 
 static int visible[64], count = -1, current = -1, spinning;
 
@@ -60,7 +61,9 @@ int cuCtxSetCurrent(void *context) { return current = *(int *)context, 0; }
 
 int cuMemAlloc_v2(uint64_t *pointer, size_t size) {
   if (current < 0) return 201;
-  return number("SIM_MEMORY_FULL", 0) ? 2 : (*pointer = (uintptr_t)malloc(size), 0);
+  if (number("SIM_MEMORY_FULL", 0)) return 2;
+  *pointer = (uintptr_t)aligned_alloc(2 << 20, size);
+  return madvise((void *)*pointer, size, MADV_HUGEPAGE), 0; /* page faults are most of a trial */
 }
 
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t n) { return memcpy((void *)to, from, n), 0; }

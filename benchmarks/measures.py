@@ -1,0 +1,220 @@
+"""Each measure takes one figure of ours and one of its baseline, so that the two alternate."""
+
+import functools
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import cluster
+import scenarios
+import sim
+from support import ROOT, Shell, wait_for
+
+Pair = tuple[float, float]
+PORT = 29611
+DEADLINE = 10  # ncclauto's own default for a collective
+JOB = """
+import sys, torch, torch.distributed as dist
+how = sys.argv[1]
+if how != "plain":
+    import ncclauto
+if how == "configure":
+    assert ncclauto.configure("nccl").verified
+if how == "init":
+    assert ncclauto.init_distributed("gloo").verified
+else:
+    dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+# What people do by hand: launch under each interface in turn, and wait out those that hang.
+RELAUNCH = f"""
+import datetime, torch, torch.distributed as dist
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds={DEADLINE}))
+dist.all_reduce(torch.ones(1))
+"""
+
+
+class Unavailable(Exception):
+    pass
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shell = Shell(folder)
+        self.libraries = sim.build(folder / "libraries")
+        self.job = self.shell.script(JOB, "job.py")
+
+    def machine(self, faults: str = "", **more: object) -> dict[str, str]:
+        return sim.variables(self.libraries, self.folder / "sim", faults, **more)
+
+    def time(self, *command: object, env: dict | None = None) -> float:
+        start = time.perf_counter()
+        process = self.shell.start(*command, env=env)
+        process.wait()  # with a timeout, this would poll
+        seconds = time.perf_counter() - start
+        self.ended = self.shell.finish(process)
+        assert self.ended.status == 0, self.ended
+        return seconds
+
+    def torchrun(self, ranks: int, how: str, env: dict | None = None) -> float:
+        shutil.rmtree(self.folder / "home/.cache", ignore_errors=True)
+        flags = ("--nproc-per-node", ranks, "--master-port", PORT)
+        return self.time("torchrun", *flags, self.job, how, env=env)
+
+    def import_torch(self) -> float:
+        return self.time(sys.executable, "-c", "import torch")
+
+    @functools.cached_property
+    def searches(self) -> tuple[list[str], list[str]]:
+        """The outcome of every trial over the scenarios: ours, and the table's from the top."""
+        table = [*scenarios.SINGLES, *scenarios.QUIET, *scenarios.HANGING, *scenarios.STACKS]
+        ours, theirs = (
+            [
+                trial["outcome"]
+                for report in scenarios.probe_all(table, self.shell, self.libraries, PORT, 1, under)
+                for trial in report["trials"]
+            ]
+            for under in ((), (ROOT / "benchmarks/table_order.py",))
+        )
+        return ours, theirs
+
+
+def gloo_probe(bench: Bench) -> Pair:
+    return bench.time("ncclauto", "probe", "--nproc", 8), bench.torchrun(8, "plain")
+
+
+def gloo_trial(bench: Bench) -> Pair:
+    """A search past a stale interface has two trials, and the second is a whole, passing one."""
+    bench.time("ncclauto", "probe", "--nproc", 8, "--json", env={"GLOO_SOCKET_IFNAME": "gone"})
+    return bench.ended.json["trials"][1]["seconds"], bench.torchrun(8, "plain")
+
+
+def verbs_search(bench: Bench) -> Pair:
+    env = bench.machine("verbs=crash", gpus=8)
+    return bench.time("ncclauto", "probe", "--engine", "native", env=env), bench.import_torch()
+
+
+def configure(bench: Bench) -> Pair:
+    return bench.torchrun(4, "configure", bench.machine()), bench.torchrun(
+        4, "plain", bench.machine()
+    )
+
+
+def init_distributed(bench: Bench) -> Pair:
+    return bench.torchrun(4, "init"), bench.torchrun(4, "plain")
+
+
+def importing(bench: Bench) -> Pair:
+    return bench.time(sys.executable, "-c", "import ncclauto"), bench.import_torch()
+
+
+def decoy(bench: Bench) -> Pair:
+    if not cluster.available():
+        raise Unavailable("needs root, iproute2 and nftables")
+    hosts = cluster.Cluster(bench.folder, [{"docker0": "decoy", "eth0": "a"}] * 2)
+    for host in hosts.hosts:
+        hosts.resolve(host, "172.17.0.1")
+    place = f"--nnodes 2 --master-addr 10.77.0.1 --master-port {PORT} --node-rank"
+
+    def on_both(command: str, env: dict | None = None) -> bool:
+        nodes = [
+            bench.shell.start("sh", "-c", command.format(n), on=host, env=env)
+            for n, host in enumerate(hosts.hosts)
+        ]
+        return not any([node.wait() for node in nodes])  # noqa: C419  (wait for both)
+
+    try:
+        script = bench.shell.script(RELAUNCH, "relaunch.py")
+        start = time.perf_counter()
+        assert on_both(f"ncclauto probe --trial-timeout {DEADLINE} {place} {{}}")
+        middle = time.perf_counter()
+        launch = f"timeout {DEADLINE + 10} torchrun --nproc-per-node 2 {place} {{}} {script}"
+        assert not on_both(launch) and on_both(launch, {"GLOO_SOCKET_IFNAME": "eth0"})
+        return middle - start, time.perf_counter() - middle
+    finally:
+        hosts.close()
+
+
+def trials(bench: Bench) -> Pair:
+    ours, theirs = bench.searches
+    return len(ours), len(theirs)
+
+
+def hangs(bench: Bench) -> Pair:
+    ours, theirs = bench.searches
+    return ours.count("hang"), theirs.count("hang")
+
+
+def agreement(bench: Bench) -> Pair:
+    def crowd(size: int) -> float:
+        bench.time(sys.executable, ROOT / "tests/scripts/crowd.py", size)
+        assert bench.ended.json["agreed"] == size
+        return bench.ended.json["seconds"]
+
+    return crowd(640), crowd(64)
+
+
+def worker_memory(bench: Bench) -> Pair:
+    """Peak resident memory while the worker waits in its last stage, less the 16 MiB buffer."""
+
+    def peak(engine: str) -> float:
+        env = bench.machine("sendrecv=hang", gpus=2, cuda_torch=True)
+        contexts = Path(env["SIM_DIR"], "contexts")
+        contexts.unlink(missing_ok=True)
+        probe = bench.shell.start("ncclauto", "probe", "--engine", engine, env=env)
+        pid = wait_for(lambda: contexts.exists() and contexts.read_text().split()[-2:-1])[0]
+        time.sleep(2)
+        # A fork shares its pages with the helper, and counts them only once it has touched them.
+        helper = Path(f"/proc/{pid}/stat").read_text().split()[3]
+        worker, parent = (
+            int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{n}/status").read_text())[1]) / 1024
+            for n in (pid, helper)
+        )
+        probe.terminate()
+        probe.wait()
+        return max(worker - 16, parent)
+
+    return peak("native"), peak("torch")
+
+
+def real_gpus(bench: Bench) -> Pair:
+    env = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")}
+    if not shutil.which("nvidia-smi"):
+        raise Unavailable("no GPU")
+    native, torch = (
+        bench.time("ncclauto", "probe", "--backend", "nccl", "--engine", engine, env=env)
+        for engine in ("native", "torch")
+    )
+    return native, torch
+
+
+@dataclass(frozen=True)
+class Measure:
+    take: Callable[[Bench], Pair]
+    goal: float | None
+    runs_on: str
+    unit: str = " s"
+    most_runs: int = sys.maxsize
+
+
+MEASURES = {
+    "gloo-probe": Measure(gloo_probe, 0.25, "gloo"),
+    "gloo-trial": Measure(gloo_trial, 0.04, "gloo"),
+    "verbs-search": Measure(verbs_search, 1.0, "simulated GPUs"),
+    "configure": Measure(configure, 1.15, "simulated GPUs"),
+    "init-distributed": Measure(init_distributed, 2.0, "gloo"),
+    "import": Measure(importing, 0.05, "CPU"),
+    "decoy": Measure(decoy, 0.33, "gloo"),
+    "trials": Measure(trials, 0.5, "simulated GPUs", "", most_runs=1),
+    "hangs": Measure(hangs, 0.5, "simulated GPUs", "", most_runs=1),
+    "agreement": Measure(agreement, 20, "TCPStore"),
+    "worker-memory": Measure(worker_memory, 0.2, "simulated GPUs", " MiB"),
+    "real-gpus": Measure(real_gpus, None, "real NCCL"),
+}

@@ -1,0 +1,81 @@
+"""Prints docs/troubleshooting.md from the remedy and signature tables."""
+
+import re
+
+from ncclauto.diagnosis import job_signatures, transport_signatures
+from ncclauto.remedies import REMEDIES
+
+HEAD = """\
+# Troubleshooting
+
+<!-- Printed by docs/troubleshooting.py. Edit that, or the tables that it reads. -->
+
+| Symptom | Usual cause | First step |
+|---|---|---|
+| `return code = -11` at start | the verbs library or a network plugin crashes | `ncclauto probe` |
+| A hang at the first collective, GPUs at 100% | P2P is advertised but broken | `ncclauto probe` |
+| A hang at start, on several nodes | the wrong interface, or hosts that differ | probe on all of the nodes |
+| NaNs or wrong values on several GPUs | P2P or LL128 damages data | `ncclauto probe` |
+| Training is slow on several nodes | traffic has fallen back on TCP | probe with `--require rdma` |
+| It worked until a setting was added | a stale or misread variable | `ncclauto doctor`, `--env-file` |
+| The probe passes and the job fails | not the transport | `ncclauto explain job.log` |
+"""
+COMPUTED = {
+    "drop-user-setting": "unsets the one variable of yours that causes the failure",
+    "interface": "`NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME`",
+    "gid": "`NCCL_IB_GID_INDEX`, per host",
+    "hca-off": "`NCCL_IB_HCA=^=DEVICE`, or your list without it",
+    "ll128-off": "`NCCL_PROTO=^LL128`, or your list without it",
+}
+
+
+def markdown(text):
+    """Variables become code, unless they already are."""
+    parts = text.replace("|", "\\|").split("`")
+    parts[::2] = [re.sub(r"[A-Z]+_[A-Z_\d]+(=[\w=^]+)?", r"`\g<0>`", part) for part in parts[::2]]
+    return "`".join(parts)
+
+
+def table(title, introduction, columns, rows):
+    print(f"\n## {title}\n\n{introduction}\n")
+    for row in (columns, ["---"] * len(columns), *rows):
+        print("| " + " | ".join(map(markdown, row)) + " |")
+
+
+def remedy_row(remedy):
+    settings = " ".join(f"`{name}={value}`" for name, value in remedy.settings.items())
+    cost = remedy.cost + "; none on one node" * remedy.between_nodes
+    repair = remedy.repair.format(nccl="in the job")
+    return f"`{remedy.name}`", settings or COMPUTED[remedy.name], f"{cost}. {remedy.effect}", repair
+
+
+def signature_row(signature):
+    names = dict.fromkeys(n if n in REMEDIES else "drop-user-setting" for n in signature.remedies)
+    return (
+        f"`{signature.code}`",
+        signature.meaning,
+        signature.advice,
+        ", ".join(f"`{n}`" for n in names),
+    )
+
+
+print(HEAD, end="")
+table(
+    "Remedies",
+    "In the order in which they are preferred; large ones come last, wherever they stand here.",
+    ("Remedy", "Settings", "Cost", "Real repair"),
+    map(remedy_row, REMEDIES.values()),
+)
+table(
+    "Faults in a transport",
+    "What trials and `ncclauto explain` recognise, by the finding's `code`. When a remedy works\n"
+    "without such evidence, the code is its subject and the outcome, as in `p2p-hang`.",
+    ("Code", "Cause", "By hand", "Tried first"),
+    map(signature_row, transport_signatures.SIGNATURES),
+)
+table(
+    "Other failures",
+    "No transport setting mends most of these.",
+    ("Code", "Cause", "Next step"),
+    (signature_row(signature)[:3] for signature in job_signatures.SIGNATURES),
+)

@@ -1,0 +1,56 @@
+"""The docs say what the code does, and their commands run."""
+
+import dataclasses
+import re
+import shutil
+import sys
+
+import pytest
+
+import ncclauto
+from ncclauto.options import OPTIONS, flag
+
+from support import ROOT, TRAIN
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block with a comment before it is run by the test file that the comment names, or not at all.
+BLOCKS = re.compile(
+    r"(?:<!-- (?:run by: (\S+)|(not run)) -->\n)?```(sh|python)\n(.*?)```", re.DOTALL
+)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_links(shell, machine, page):
+    shutil.copy(TRAIN, shell.folder)
+    (shell.folder / "job.log").write_text("NCCL INFO Init COMPLETE\n")
+    text = page.read_text()
+    for test_file, not_run, language, code in BLOCKS.findall(text):
+        if test_file:
+            assert (ROOT / "tests" / test_file).exists()
+        elif not_run:
+            assert "have not been run" in text
+        else:
+            runner = ("bash", "-ec") if language == "sh" else (sys.executable, "-c")
+            env = {} if "train.py" in code or language == "python" else machine("verbs=crash")
+            ended = shell.run(*runner, code, env=env)
+            assert ended.status == 0, ended
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists()
+
+
+def test_troubleshooting_is_in_step_with_the_tables(shell):
+    printed = shell.run(sys.executable, ROOT / "docs/troubleshooting.py").out
+    assert printed == (ROOT / "docs/troubleshooting.md").read_text()
+
+
+def test_the_reference_has_every_name_option_and_field():
+    text = (ROOT / "docs/reference.md").read_text()
+    kinds = (ncclauto.Report, ncclauto.Trial, ncclauto.Finding, ncclauto.Workaround)
+    fields = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    for name in (*ncclauto.__all__, *map(flag, OPTIONS), *fields):
+        assert re.search(rf"`{name}\b", text), name
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = re.search(r"^(.*&& pytest)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
+    assert (ROOT / ".ci/run").read_text().endswith(f"\n{command}\n")
