@@ -11,6 +11,8 @@ from ncclauto.report import Env, Error, Finding, Report, counted, listing, misus
 from ncclauto.session.messages import Member, Seat
 from ncclauto.settings import Changes
 
+_ABOUT_THE_FABRIC = ("memlock", "rdma-port-down", "hca-unmatched")
+
 
 class Roster:
     def __init__(self, members: list[Member], per_node: bool) -> None:
@@ -88,7 +90,11 @@ class Roster:
         yield from compare.hosts_differ(
             self.hosts, routes.to_master(self.hosts, self.master_routes), nccl
         )
-        local = [[f for f in m.findings if nccl or f.code == "env-file"] for m in self.members]
+        idle = _ABOUT_THE_FABRIC if len(self.hosts) == 1 else ()
+        local = [
+            [f for f in member.findings if (nccl or f.code == "env-file") and f.code not in idle]
+            for member in self.members
+        ]
         yield from (replace(finding, severity="warning") for finding in self.gather(local)[:12])
 
     def gather(self, findings: list[list[Finding]]) -> list[Finding]:
