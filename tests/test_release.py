@@ -74,13 +74,25 @@ def test_each_way_of_installing(shell, machine, port, source):
 
 @pytest.mark.slow
 @pytest.mark.installs
-@pytest.mark.parametrize(("python", "torch"), [("3.10", "2.0"), ("3.13", "2.13")])
+@pytest.mark.parametrize(("python", "torch"), [("3.10", "2.0"), ("3.13", "2.14")])
 def test_the_oldest_and_newest_versions(shell, machine, needs, port, python, torch):
     needs("micromamba")
     prefix = shell.folder / "env"
     packages = (f"python={python}", f"pytorch={torch}=cpu*", "pip")
     subprocess.run(
-        ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True
+        [
+            "micromamba",
+            "create",
+            "-qy",
+            "-r",
+            shell.folder / "mamba",
+            "-p",
+            prefix,
+            "-c",
+            "conda-forge",
+            *packages,
+        ],
+        check=True,
     )
     subprocess.run(["git", "clone", "-q", ROOT, shell.folder / "clone"], check=True)
     subprocess.run(

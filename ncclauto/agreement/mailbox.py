@@ -17,29 +17,24 @@ from ncclauto import wire
 from ncclauto.agreement.store import Store
 
 Letter = dict[str, Any]
-_ABSENT = "?"
 # The store may sit behind the very fault that we look for: a path that drops large packets.
 _PIECE = 1000
 _MOST_PIECES = 4000
 
 
 def _write(store: Store, key: str, text: str) -> None:
-    """A long value is stored in pieces, and then their count under `key`."""
-    if len(text) > _PIECE:
-        starts = range(0, len(text), _PIECE)
-        for number, start in enumerate(starts):
-            _write(store, f"{key}+{number}", text[start : start + _PIECE])
-        text = f"#{len(starts)}"
-    store.compare_set(key, "", text)  # `set` does not wait, so TCP would join the pieces again
+    """A value is stored in pieces, and then their count under `key`."""
+    starts = range(0, len(text), _PIECE)
+    for number, start in enumerate(starts):
+        store.set(f"{key}+{number}", text[start : start + _PIECE])
+        # `add` waits for its answer. Without that, TCP would join the pieces again.
+        store.add(key, len(starts) if start == starts[-1] else 0)
 
 
 def _peek(store: Store, key: str) -> bytes | None:
-    """`get` without the wait. `check` would do, but torch 2.0 lacks it."""
-    value = bytes(store.compare_set(key, _ABSENT, _ABSENT))
-    if value[:1] == b"#" and value[1:9].isdigit():
-        pieces = range(min(int(value[1:9]), _MOST_PIECES))
-        return b"".join(bytes(store.compare_set(f"{key}+{n}", _ABSENT, _ABSENT)) for n in pieces)
-    return None if value == _ABSENT.encode() else value
+    """`get` without the wait. In torch 2.0 `check` is missing and `compare_set` can segfault."""
+    pieces = range(min(store.add(key, 0), _MOST_PIECES))
+    return b"".join(store.get(f"{key}+{number}") for number in pieces) if pieces else None
 
 
 def _parse(data: bytes | None) -> Letter:

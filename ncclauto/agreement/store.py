@@ -15,11 +15,13 @@ from ncclauto.report import misuse
 
 
 class Store(Protocol):
-    """The calls that we use. Neither waits for a key, and torch 2.0 has both."""
+    """The calls that we use."""
+
+    def set(self, key: str, value: str) -> None: ...
+
+    def get(self, key: str) -> bytes: ...
 
     def add(self, key: str, amount: int) -> int: ...
-
-    def compare_set(self, key: str, expected: str, desired: str) -> bytes: ...
 
 
 # A server must outlive the call: a fast peer may already be connecting for the next group.

@@ -49,9 +49,9 @@ class CountingStore:
     def __getattr__(self, name):
         def call(*arguments):
             calls[self.index] += 1
-            if name == "compare_set" and not arguments[1] and self.index:
+            if name == "set" and self.index:
                 writes[self.index] += 1
-                sizes[self.index] += len(arguments[2])
+                sizes[self.index] += len(arguments[1])
             return getattr(self.store, name)(*arguments)
 
         return call

@@ -16,11 +16,16 @@ store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), -1, True)
 PART = {"host": "h", "team": 0, "first_rank": 0, "world_size": 1, "devices": [0], "store_host": ""}
 
 
+def write(key, text):
+    store.set(f"{key}+0", text)
+    store.add(key, 1)
+
+
 def answer(number, letter):
-    name = store.get(f"ncclauto/callers/{number}").decode()
-    store.set(f"fake{number}/down/0/1", json.dumps({"part": PART}))
-    store.set(f"fake{number}/down/0", letter)
-    store.set(f"ncclauto/answer/{name}", f"fake{number}")
+    name = store.get(f"ncclauto/callers/{number}+0").decode()
+    write(f"fake{number}/down/0/1", json.dumps({"part": PART}))
+    write(f"fake{number}/down/0", letter)
+    write(f"ncclauto/answer/{name}", f"fake{number}")
 
 
 os.environ.update(RANK="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[1])
