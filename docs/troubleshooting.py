@@ -2,7 +2,7 @@
 
 import re
 
-from ncclauto.diagnosis import job_signatures, transport_signatures
+from ncclauto.diagnosis import job_signatures, log_reader, transport_signatures
 from ncclauto.remedies import REMEDIES
 
 HEAD = """\
@@ -77,5 +77,8 @@ table(
     "Other failures",
     "No transport setting mends most of these.",
     ("Code", "Cause", "Next step"),
-    (signature_row(signature)[:3] for signature in job_signatures.SIGNATURES),
+    (
+        signature_row(signature)[:3]
+        for signature in (*job_signatures.SIGNATURES, *log_reader.LOG_ONLY)
+    ),
 )

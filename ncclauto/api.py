@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from ncclauto import job as jobs
 from ncclauto import options as option_table
@@ -20,7 +21,7 @@ from ncclauto.session.conduct import Agreed, conduct, exports, unverified
 
 log = logging.getLogger("ncclauto")
 
-_group_report: Report | None = None
+_group_reports: WeakKeyDictionary[Any, Report] = WeakKeyDictionary()
 
 
 def probe(backend: str | None = None, **options: Any) -> Report:
@@ -57,16 +58,11 @@ def init_distributed(
 
     Selects this rank's GPU unless the caller has. Raises `ncclauto.Error` when nothing works.
     """
-    global _group_report
     import torch
     import torch.distributed as dist
 
     if dist.is_initialized():
-        alone = Call(
-            "group", jobs.Job(size=dist.get_world_size()), option_table.resolve({}, {}), {}
-        )
-        report = unverified(alone, "group-exists", "A process group existed already")
-        return _group_report or replace(report, backend=str(dist.get_backend()))
+        return _group_reports.get(dist.group.WORLD) or _existing_group(dist)
     if store is not None and init_method is not None:
         raise misuse("give init_method or store, not both")
     if timeout is not None and not isinstance(timeout, timedelta):
@@ -79,9 +75,8 @@ def init_distributed(
         arguments["device_id"] = device_id
 
     known = {*backends(str(backend or "gloo").lower())}
-    foreign = not known <= TRIED_BACKENDS and known <= set(
-        getattr(dist.Backend, "backend_list", ())
-    )
+    registered = {*getattr(dist.Backend, "backend_list", ())}
+    foreign = not known <= TRIED_BACKENDS and known <= registered
     options |= {"rank": rank, "world_size": world_size, "init_method": init_method, "store": store}
     call = _call("group", None if foreign else backend, options, timeout, device_id)
     if not call.job.launcher and {"lightning", "pytorch_lightning"} & sys.modules.keys():
@@ -101,18 +96,21 @@ def init_distributed(
         report = replace(report, backend="nccl" if torch.cuda.is_available() else "gloo")
 
     if "nccl" in report.backend and torch.cuda.is_available():
-        fallback = (
-            call.job.index if call.job.local_rank is None else call.job.local_rank
-        ) % torch.cuda.device_count()
-        torch.cuda.set_device(
-            next(d for d in (call.device, *agreed.seat.devices, fallback) if d is not None)
-        )
+        place = call.job.index if call.job.local_rank is None else call.job.local_rank
+        choices = (call.device, *agreed.seat.devices, place % torch.cuda.device_count())
+        torch.cuda.set_device(next(device for device in choices if device is not None))
     arguments |= _rendezvous(call, agreed, init_method, store, timeout)
     dist.init_process_group(
         report.backend, rank=call.job.index, world_size=call.job.size, **arguments
     )
-    _group_report = report
+    _group_reports[dist.group.WORLD] = report
     return report
+
+
+def _existing_group(dist: Any) -> Report:
+    call = Call("group", jobs.Job(size=dist.get_world_size()), option_table.resolve({}, {}), {})
+    report = unverified(call, "group-exists", "A process group existed already")
+    return replace(report, backend=str(dist.get_backend()))
 
 
 def _rendezvous(
@@ -166,13 +164,8 @@ def _call(
         raise misuse("init_distributed() starts no processes; use torchrun for more ranks than one")
 
     dist: Any = sys.modules.get("torch.distributed")
-    if (
-        dist
-        and dist.is_available()
-        and dist.is_initialized()
-        and dist.get_world_size() > 1
-        and rank < 0
-    ):
+    grouped = bool(dist) and dist.is_available() and dist.is_initialized()
+    if grouped and dist.get_world_size() > 1 and rank < 0:
         rank, size = dist.get_rank(), dist.get_world_size()
         store = dist.distributed_c10d._get_default_store()
     query = dict(
@@ -181,8 +174,6 @@ def _call(
     if query.get("rank", "").isdigit() and query.get("world_size", "").isdigit():
         rank, size = int(query["rank"]), int(query["world_size"])
     job = jobs.detect(environ, options, rank, size)
-    # torch keeps this after a group is destroyed, as NCCL keeps its settings.
-    last_backend = str(getattr(dist and getattr(dist, "distributed_c10d", None), "_backend", ""))
     return Call(
         purpose,
         job,
@@ -192,17 +183,29 @@ def _call(
         _Logged(),
         whole_node=purpose != "group" and (job.per_node or not job.launcher),
         device=_chosen_device(device_id),
-        nccl_used="nccl" in last_backend
-        or (last_backend == "undefined" and bool(dist) and dist.is_initialized()),
+        nccl_used=_had_nccl_group(getattr(dist, "distributed_c10d", None)),
     )
+
+
+def _had_nccl_group(c10d: Any) -> bool:
+    groups = getattr(getattr(c10d, "_world", None), "pg_map", {})
+    live = [str(backend) for backend, _ in groups.values()]
+    # torch keeps `_backend` after a group is destroyed, as NCCL keeps its settings. A group that
+    # was made with no backend named is "undefined", and has NCCL for its GPU tensors.
+    names = [*live, str(getattr(c10d, "_backend", ""))]
+    return "undefined" in live or any("nccl" in name for name in names)
 
 
 def _chosen_device(device_id: Any) -> int | None:
     if device_id is not None:
-        return device_id if isinstance(device_id, int) else getattr(device_id, "index", None)
+        index = getattr(device_id, "index", device_id)
+        if index is None or (isinstance(index, int) and index >= 0):
+            return index
+        raise misuse(f"device_id must be a torch.device or a GPU's number, not {device_id!r}")
     torch = sys.modules.get("torch")
     # Asking an uninitialised torch would start CUDA. Device 0 is also what torch reports when
-    # nobody chose, so it counts only where `set_device(0)` or a tensor has made a context there.
+    # nobody chose, so it counts only where there is a context. Older torch makes none for
+    # `set_device(0)` alone.
     if torch is None or not torch.cuda.is_initialized():
         return None
     device: int = torch.cuda.current_device()

@@ -1,7 +1,7 @@
 """The command line: arguments, signals and exit statuses. `commands` does the work."""
 
 import argparse
-import contextlib
+import difflib
 import json
 import os
 import signal
@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from ncclauto import __version__, commands
 from ncclauto.options import OPTIONS, flag
+from ncclauto.output import terminal
 from ncclauto.output.formats import FORMATS
 from ncclauto.report import Error, UsageError, misuse
 
@@ -70,9 +71,7 @@ def _parser() -> _Parser:
             )
     run.usage = "ncclauto run [options] -- COMMAND..."
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND")
-    explain.add_argument(
-        "log", nargs="?", default="-", metavar="LOG", help="a file, or - for stdin"
-    )
+    explain.add_argument("logs", nargs="*", metavar="LOG", help="plain or gzipped (default: stdin)")
     return parser
 
 
@@ -82,7 +81,26 @@ def _parse(words: list[str]) -> argparse.Namespace:
         words.pop(0)
     if words[:1] == ["probe"]:
         words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
-    return _parser().parse_args(words)
+    parser = _parser()
+    if not words:
+        parser.exit(2, parser.format_help())
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        flags = [flag(name) for name in vars(arguments)]
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1, 0.7)
+        hint = (
+            f"did you mean {close[0]}?" if close else f"see `ncclauto {arguments.command} --help`"
+        )
+        raise misuse(f"unknown argument {unknown[0]}; {hint}")
+    return arguments
+
+
+def _prepare_streams() -> None:
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # closed, and the next file opened would take its number
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "w" if fd else "r"))
+        if fd and hasattr(stream := getattr(sys, name), "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _interrupt(number: int, _: object) -> None:
@@ -91,30 +109,36 @@ def _interrupt(number: int, _: object) -> None:
     raise _Signalled(number)
 
 
+def _dispatch(words: list[str]) -> int:
+    try:
+        arguments = _parse(words)
+        return int(getattr(commands, arguments.command)(arguments))
+    except Error as error:
+        terminal.say(str(error))
+        if "--json" in words and words[0] != "run":
+            print(json.dumps(error.report.to_dict()))
+        return 2 if isinstance(error, UsageError) else 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _prepare_streams()
     try:
-        arguments = _parse(words)
-        status: int = getattr(commands, arguments.command)(arguments)
+        status = _dispatch(words)
         sys.stdout.flush()
-    except Error as error:
-        print(f"ncclauto: {error}", file=sys.stderr)
-        if "--json" in words and words[0] != "run":
-            print(json.dumps(error.report.to_dict()), flush=True)
-        status = 2 if isinstance(error, UsageError) else 1
     except (_Signalled, BrokenPipeError) as ending:
         # Die of the signal itself, so that a shell loop or a launcher sees what happened.
         number = getattr(ending, "number", signal.SIGPIPE)
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
         status = 128 + number
-    if "torch" in sys.modules and argv is None:
-        sys.stderr.flush()
-        os._exit(status)  # torch's exit handlers are slow, and a thread may be stuck in the store
+    except OSError as error:  # such as a full disk under stdout
+        terminal.say(f"{error.filename or 'cannot write the result'}: {error.strerror}")
+        status = 2
+    if argv is None:
+        # torch's exit handlers are slow, a thread may be stuck in the store, and all is flushed.
+        os._exit(status)
     return status

@@ -56,8 +56,7 @@ def check(
             f"{counted(len(report.hosts), 'host')}. "
             "Settings that are free on one node can be ruinous on many.",
             "Start ncclauto on every node (`srun ncclauto run -- ...`, or --nnodes and "
-            "--node-rank), "
-            "or call ncclauto.configure() in the script.",
+            "--node-rank), or call ncclauto.configure() in the script.",
         )
 
 

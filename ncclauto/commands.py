@@ -1,23 +1,27 @@
 """What each command does. Results go to stdout, once per job; messages go to stderr."""
 
 import contextlib
+import gzip
+import io
 import json
 import os
 import shutil
 import signal
 import sys
+import zlib
 from argparse import Namespace
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Literal
+from typing import BinaryIO, Literal, cast
 
 from ncclauto import command_checks, job, settings
 from ncclauto import doctor as examination
 from ncclauto.agreement.store import Meeting, meeting, release_port
 from ncclauto.diagnosis import explain as explanation
+from ncclauto.diagnosis import log_reader
 from ncclauto.options import OPTIONS, Options, flag, resolve
 from ncclauto.output import save, terminal
-from ncclauto.report import SCHEMA, Finding, Report, UsageError, by_importance, misuse
+from ncclauto.report import SCHEMA, Finding, Report, UsageError, by_importance, listing, misuse
 from ncclauto.session.call import Call
 from ncclauto.session.conduct import Agreed, conduct, exports
 
@@ -61,7 +65,8 @@ def run(arguments: Namespace) -> int:
     if not command:
         raise misuse("nothing to run; write `ncclauto run -- COMMAND...`")
     if not (program := shutil.which(command[0])):
-        print(f"ncclauto: {command[0]}: command not found, or not executable", file=sys.stderr)
+        hint = f"; try `ncclauto run -- python {command[0]}`" * command[0].endswith(".py")
+        terminal.say(f"{command[0]}: command not found, or not executable{hint}")
         return 126 if os.path.exists(command[0]) and "/" in command[0] else 127
     call, agreed = _search(arguments, "run", cache=True)
     report = agreed.report
@@ -72,7 +77,10 @@ def run(arguments: Namespace) -> int:
         terminal.show(terminal.describe(report), sys.stderr)
     else:
         findings = [*report.findings, *command_checks.check(command, program, report, environ)]
-        terminal.show(terminal.findings([f for f in findings if f.severity != "info"]), sys.stderr)
+        for finding in (finding for finding in findings if finding.severity != "info"):
+            terminal.say(str(finding))
+        changes = str(settings.Changes(report.env, report.host_env)) or "its settings unchanged"
+        terminal.say(f"starting {command[0]} with {changes}")
     if not report.ok:
         return 1
     release_port(call.meeting, call.options.policy.patience)
@@ -81,7 +89,7 @@ def run(arguments: Namespace) -> int:
     try:
         os.execve(program, command, environ)
     except OSError as error:
-        print(f"ncclauto: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        terminal.say(f"cannot run {command[0]}: {error.strerror}")
         return 126
 
 
@@ -92,23 +100,27 @@ def doctor(arguments: Namespace) -> int:
         lines = chain.from_iterable(terminal.field(*item) for item in facts.items())
         terminal.show(chain(lines, [""]), sys.stdout)
         if all(finding.severity == "info" for finding in findings):
-            findings.append(
-                Finding(
-                    "clean", "info", "No fault found. `ncclauto probe` tests communication itself."
-                )
-            )
+            message = "No fault found. `ncclauto probe` tests communication itself."
+            findings.append(Finding("clean", "info", message))
     return _conclude(arguments, findings, host=facts)
 
 
 def explain(arguments: Namespace) -> int:
-    if arguments.log == "-" and sys.stdin.isatty():
+    if not arguments.logs and sys.stdin.isatty():
         raise misuse("give a log file, or pipe one in: ncclauto explain job.log")
-    try:
-        with sys.stdin.buffer if arguments.log == "-" else open(arguments.log, "rb") as stream:
-            findings = explanation.explain(stream)
-    except OSError as error:
-        raise misuse(f"cannot read {arguments.log}: {error.strerror or error}") from None
-    return _conclude(arguments, by_importance(findings))
+    log = log_reader.Log()
+    for name in arguments.logs or ["-"]:
+        try:
+            with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+                log |= log_reader.read(_unzipped(file))
+        except (OSError, EOFError, zlib.error) as error:
+            raise misuse(f"cannot read {name}: {getattr(error, 'strerror', '') or error}") from None
+    return _conclude(arguments, by_importance(explanation.explain(log)))
+
+
+def _unzipped(file: io.BufferedReader) -> BinaryIO:
+    zipped = file.peek(2).startswith(b"\x1f\x8b")
+    return cast(BinaryIO, gzip.GzipFile(fileobj=file)) if zipped else file
 
 
 def _conclude(arguments: Namespace, findings: list[Finding], **more: object) -> int:
@@ -143,29 +155,20 @@ def _search(
 def _tell_follower(report: Report) -> None:
     """Rank 0 gives the report, but it may be the one that is missing."""
     for finding in [finding for finding in report.findings if finding.severity == "error"][:1]:
-        print(f"ncclauto: {finding}", file=sys.stderr)
+        terminal.say(str(finding))
 
 
 def _about_inputs(call: Call, report: Report) -> list[Finding]:
     findings = []
     changed = settings.Changes(report.env, report.host_env).names()
     if report.verified and (stale := [n for n in settings.undo(call.environ) if n not in changed]):
-        findings.append(
-            Finding(
-                "old-remedy",
-                "warning",
-                f"This shell still has ncclauto's earlier {', '.join(stale)}, which is no longer "
-                "needed.",
-                "Save to env.sh and source it again, or start a new shell.",
-            )
-        )
+        message = f"This shell still has ncclauto's earlier {listing(stale)}, no longer needed."
+        advice = "Save to env.sh and source it again, or start a new shell."
+        findings.append(Finding("old-remedy", "warning", message, advice))
     if report.verified and call.options.env_file and not changed:
         # With GPUs and a CPU build of torch, nothing has read the PYTORCH_* lines.
-        unread = [
-            n
-            for n in call.file.changes
-            if "TORCH_" in n and "torch's own" in " ".join(report.not_tested)
-        ]
+        unread = [n for n in call.file.changes if "TORCH_" in n and report.engine == "native"]
+        unread = [] if report.confirmations else unread
         but = f" Only torch reads {', '.join(unread)}, so that was not tested." if unread else ""
         message = f"Communication works under {call.options.env_file}.{but}"
         findings.append(Finding("env-file-works", "warning" if unread else "info", message))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ncclauto import variables
 from ncclauto.diagnosis import gpu_checks, setting_checks
 from ncclauto.host.facts import Host, version_text
 from ncclauto.job import Job
@@ -20,7 +21,8 @@ def examine(options: Options, environ: Mapping[str, str]) -> tuple[Host, list[Fi
     if not visible:
         finding = gpu_checks.no_gpu(host, call.baseline)
         needed = host.gpus.expected or options.nproc
-        findings.append(finding if needed else replace(finding, severity="info"))
+        calm = replace(finding, severity="info", advice="If you expected one, check `nvidia-smi`.")
+        findings.append(finding if needed else calm)
     elif not host.torch.has_nccl:
         findings.append(gpu_checks.cpu_torch(host, "warning"))
     # Without --nproc, a launcher's or the scheduler's count. Tasks may each see one GPU only.
@@ -29,7 +31,7 @@ def examine(options: Options, environ: Mapping[str, str]) -> tuple[Host, list[Fi
     ranks = options.nproc or next((int(n) for n in counts if n.isdecimal() and not bound), 0)
     if 0 < visible < ranks:
         findings.append(gpu_checks.too_few_gpus(ranks, host, visible))
-    checks = (*gpu_checks.CHECKS, *setting_checks.CHECKS, setting_checks.deepspeed_files)
+    checks = (*gpu_checks.CHECKS, *setting_checks.CHECKS, *setting_checks.FOR_DOCTOR)
     findings += [finding for check in checks for finding in check(host, call.baseline)]
     return host, by_importance(findings)
 
@@ -38,6 +40,7 @@ def summary(host: Host) -> dict[str, str]:
     gpus = host.gpus
     models = listing(dict.fromkeys(gpu.name for gpu in gpus.mine))
     ports = [f"{port.device}:{port.number} ({port.link_layer})" for port in host.active_ports]
+    settings = [f"{n}={s.value}" for n, s in host.settings.items() if variables.is_transport(n)]
     return {
         "Host": host.name,
         "GPUs": f"{counted(len(gpus.visible), 'GPU')} visible" + (f" ({models})" if models else ""),
@@ -49,4 +52,5 @@ def summary(host: Host) -> dict[str, str]:
         "Plugins": listing(host.plugins.values()) or "none",
         "RDMA": listing(ports) or "no active port",
         "Interfaces": listing(interface.name for interface in host.interfaces),
+        "Settings": listing(settings, 20) or "none",
     }

@@ -27,6 +27,11 @@ class Policy:
     cache: bool = True
 
     @property
+    def rules(self) -> list[str]:
+        """What limits the choice of remedies. The three lists share no word."""
+        return [*self.keep, *self.skip, *self.require]
+
+    @property
     def patience(self) -> float:
         """How long a participant may be silent, and twice how long a worker may take to die."""
         return min(60.0, 6 + 2 * (self.trial_timeout or math.inf))
@@ -64,7 +69,10 @@ def _backend(value: Any) -> str:
 def _choice(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if value not in choices:
-            raise ValueError("one of " + ", ".join(choices))
+            close = difflib.get_close_matches(str(value), choices, 1) if len(choices) > 5 else []
+            raise ValueError(
+                f"a name such as {close[0]}" if close else f"one of {', '.join(choices)}"
+            )
         return str(value)
 
     return parse

@@ -20,6 +20,7 @@ _VERBS_REPAIR = (
 @dataclass(frozen=True)
 class Remedy:
     name: str
+    part: str  # what is at fault when this is what helps
     cost: Cost
     effect: str
     repair: str
@@ -39,6 +40,7 @@ class Remedy:
 _TABLE = (
     Remedy(
         DROP,
+        "The job, under a setting of your own,",
         "none",
         "NCCL's default applies.",
         "Remove the setting from where it is made.",
@@ -46,6 +48,7 @@ _TABLE = (
     ),
     Remedy(
         "interface",
+        "The network interface in use",
         "none",
         "The job uses an interface that was measured to reach every host.",
         "Set the interface in the cluster's environment, or mend the routes, firewall or MTU of "
@@ -54,6 +57,7 @@ _TABLE = (
     ),
     Remedy(
         "gid",
+        "RoCE, with the GID in use,",
         "none",
         "RoCE uses a routable GID.",
         "Move to NCCL 2.21.5 or later, which chooses the GID itself; indexes can change when a "
@@ -64,6 +68,7 @@ _TABLE = (
     ),
     Remedy(
         "cumem-host-off",
+        "Host memory shared through cuMem",
         "small",
         "Host buffers are files in /dev/shm.",
         "Give the container `--cap-add SYS_NICE`, or update NCCL and the driver.",
@@ -75,6 +80,7 @@ _TABLE = (
     # Before cumem-off, which turns MNNVL off too.
     Remedy(
         "mnnvl-off",
+        "NVLink between nodes (MNNVL)",
         "some",
         "Traffic between nodes uses the network in place of NVLink.",
         "Have the IMEX service and its channels checked (`nvidia-imex-ctl -N`).",
@@ -85,6 +91,7 @@ _TABLE = (
     ),
     Remedy(
         "cumem-off",
+        "GPU memory shared through cuMem",
         "small",
         "NCCL shares GPU memory through legacy IPC and connects at start-up.",
         "Update NCCL and the driver.",
@@ -95,6 +102,7 @@ _TABLE = (
     ),
     Remedy(
         "dmabuf-off",
+        "GPUDirect RDMA through dma-buf",
         "small",
         "GPUDirect RDMA needs the nvidia-peermem module.",
         "Update the kernel and the RDMA driver.",
@@ -105,6 +113,7 @@ _TABLE = (
     ),
     Remedy(
         "same-rail",
+        "Traffic between the fabric's rails",
         "small",
         "Each network card talks only to its twin on other nodes.",
         "Have the rails routed to each other; on a fabric built that way, keep the setting.",
@@ -114,6 +123,7 @@ _TABLE = (
     ),
     Remedy(
         "tuner-off",
+        "The tuner plugin",
         "small",
         "NCCL chooses algorithms with its own model.",
         "Install the tuner plugin that matches NCCL {nccl}.",
@@ -124,6 +134,7 @@ _TABLE = (
     ),
     Remedy(
         "env-plugin-off",
+        "NCCL, under the settings of the cloud's plugin,",
         "small",
         "The cloud's plugin no longer overrides NCCL's settings.",
         "Remove the plugin from machines that lack the network it is for.",
@@ -134,6 +145,7 @@ _TABLE = (
     ),
     Remedy(
         "ibext-off",
+        "The Mellanox plugin",
         "small",
         "InfiniBand goes through NCCL's own driver; SHARP is off.",
         "Install the HPC-X plugin that matches NCCL {nccl}.",
@@ -144,6 +156,7 @@ _TABLE = (
     ),
     Remedy(
         "plugin-off",
+        "The network plugin",
         "small",
         "No network plugin is loaded. Fabrics that need one, such as EFA, fall back on TCP.",
         "Install the network plugin that matches NCCL {nccl}, on every host.",
@@ -154,6 +167,7 @@ _TABLE = (
     ),
     Remedy(
         "hca-off",
+        "One RDMA device",
         "some",
         "The other RDMA devices carry this one's share.",
         "Have the device, its cable and its switch port checked (`ibstat`).",
@@ -162,6 +176,7 @@ _TABLE = (
     ),
     Remedy(
         "ib-off",
+        "InfiniBand",
         "large",
         "Traffic between nodes goes over TCP.",
         _VERBS_REPAIR,
@@ -174,6 +189,7 @@ _TABLE = (
     ),
     Remedy(
         "socket",
+        "InfiniBand",
         "large",
         "Traffic between nodes goes over TCP.",
         _VERBS_REPAIR,
@@ -186,12 +202,14 @@ _TABLE = (
     ),
     Remedy(
         "ll128-off",
+        "The LL128 protocol",
         "some",
         "Messages of middle size are slower.",
         "Update NCCL and the driver; LL128 relies on the hardware keeping writes in order.",
     ),
     Remedy(
         "nvls-off",
+        "NVLink SHARP (NVLS)",
         "some",
         "NVSwitch does no reductions; NVLink still carries the data.",
         "Have Fabric Manager restarted and the GPUs reset.",
@@ -201,6 +219,7 @@ _TABLE = (
     ),
     Remedy(
         "gdr-off",
+        "GPUDirect RDMA",
         "some",
         "Traffic between nodes passes through host memory; RDMA stays on.",
         "Have nvidia-peermem loaded and PCIe ACS turned off.",
@@ -210,6 +229,7 @@ _TABLE = (
     ),
     Remedy(
         "pcie-p2p-off",
+        "Direct transfer between GPUs over PCIe (P2P)",
         "some",
         "NVLink stays on; GPUs without a link between them go through host memory.",
         _P2P_REPAIR,
@@ -220,6 +240,7 @@ _TABLE = (
     ),
     Remedy(
         "p2p-off",
+        "Direct transfer between GPUs (P2P)",
         "large",
         "GPUs on one node go through host memory; NVLink is not used.",
         _P2P_REPAIR,
@@ -231,6 +252,7 @@ _TABLE = (
     ),
     Remedy(
         "shm-off",
+        "Transfer through shared memory (SHM)",
         "large",
         "GPUs on one node that lack P2P go through the network stack.",
         "Give the container 1 GB or more of /dev/shm (`--shm-size=1g`), shared by its ranks.",

@@ -19,7 +19,6 @@ MUST_AGREE = frozenset(
 # Values that act like the unset variable, for nccl.conf lines and files that cannot unset.
 EXPLICIT_DEFAULTS = {
     "NCCL_ALGO": "Tree,Ring,CollnetDirect,CollnetChain,NVLS,NVLSTree,PAT",
-    "NCCL_BUFFSIZE": "4194304",
     "NCCL_COLLNET_ENABLE": "0",
     "NCCL_CROSS_NIC": "2",
     "NCCL_DMABUF_ENABLE": "1",

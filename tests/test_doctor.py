@@ -34,6 +34,7 @@ def test_a_healthy_host_has_no_warning(doctor, shell):
         "NCCL_DEBUG": "WARN",
         "NCCL_P2P_LEVEL": "NVL",
         "NCCL_BRAND_NEW": 1,
+        "NCCL_SOCKET_IFNAME": "^docker",
     }
     quiet["PYTORCH_CUDA_ALLOC_CONF"] = (
         "expandable_segments:True,roundup_power2_divisions:[32:8,>:1]"
@@ -64,6 +65,9 @@ def test_a_healthy_host_has_no_warning(doctor, shell):
         ({"NCCL_IB_DISABLE": "true"}, "misread-value", "NCCL_IB_DISABLE=true"),
         ({"NCCL_P2P_LEVEL": "nvl"}, "misread-value", "in capitals"),
         ({"NCCL_SOCKET_IFNAME": '"eth0"'}, "misread-value", "quotes"),
+        ({"NCCL_SOCKET_IFNAME": "=l"}, "no-interface", "choose from: lo"),
+        ({"GLOO_SOCKET_IFNAME": "lo,bond7"}, "gloo-interface", "error"),
+        ({"NCCL_NET": "IB"}, "no-network", "error"),
         ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb=512"}, "alloc-conf", "error"),
         ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:true"}, "alloc-conf", "error"),
     ],

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ncclauto import Report
-from ncclauto.output import envfile, save
+from ncclauto.output import block, envfile, save
 from ncclauto.output.formats import FORMATS
 
 from support import codes, outcomes
@@ -146,8 +146,55 @@ def test_a_line_that_the_user_added_or_that_we_overrode_comes_back(tmp_path, nam
     assert [line for line in path.read_text().splitlines() if line[0] != "#"] == [own, added]
 
 
+def test_comments_and_unsets_between_the_markers_are_the_users_too(tmp_path):
+    path, added = tmp_path / "env.sh", "# ask the admins\nunset NCCL_ALGO\n"
+    write(path, {"NCCL_IB_DISABLE": "1"})
+    path.write_text(path.read_text().replace(block.END, added + block.END))
+    write(path, {})
+    assert path.read_text().startswith(added + block.BEGIN)
+
+
+def test_our_lines_move_below_a_later_unset(tmp_path):
+    path = tmp_path / "env.sh"
+    write(path, {"NCCL_IB_DISABLE": "1"})
+    path.write_text(path.read_text() + "unset A NCCL_IB_DISABLE\n")
+    write(path, {"NCCL_IB_DISABLE": "1"})
+    assert envfile.read(path).values["NCCL_IB_DISABLE"] == "1"
+
+
+def test_a_repair_removes_common_and_per_host_lines(tmp_path):
+    target = save.target(str(tmp_path / "env.sh"), None)
+    hosts = {"a": {"NCCL_IB_GID_INDEX": "3"}, "b": {"NCCL_IB_GID_INDEX": "4"}}
+    report = Report(ok=True, verified=True, env={"NCCL_NVLS_ENABLE": "0"}, host_env=hosts)
+    save.write(target, save.render(report, target.format, {}, {}), keep_old=False)
+    write(target.path, {})
+    assert "NCCL" not in target.path.read_text()
+
+
+def test_one_file_may_be_tested_and_saved_to(shell, machine):
+    (shell.folder / "env.sh").write_text("export NCCL_IB_TC=1\n")
+    for _ in range(2):
+        shell.probe("--env-file", "env.sh", "--save", "env.sh", env=machine("verbs=crash"))
+        assert envfile.read(shell.folder / "env.sh").values["NCCL_IB_DISABLE"] == "1"
+
+
+def test_a_file_cannot_move_the_job_to_other_gpus(shell, machine):
+    (shell.folder / "job.env").write_text("CUDA_VISIBLE_DEVICES=0,1\n")
+    command = ("--env-file", "job.env", "printenv", "CUDA_VISIBLE_DEVICES")
+    ended = shell.run("ncclauto", "run", *command, env=machine(CUDA_VISIBLE_DEVICES="2,3"))
+    assert ended.out == "2,3\n" and "line 1 was ignored" in ended.err
+
+
+def test_dropping_a_line_brings_back_the_shells_own_value(shell, machine, libraries):
+    (shell.folder / "job.env").write_text(f"LD_PRELOAD={libraries}/net/libnccl-net.so\n")
+    env = machine("plugin-load=crash", LD_PRELOAD="libm.so.6")
+    again = "ncclauto probe --json --nproc 1 >again.json; printenv LD_PRELOAD"
+    ended = shell.run("ncclauto", "run", "--env-file", "job.env", "sh", "-c", again, env=env)
+    assert ended.out == "libm.so.6\n" and '"ok": true' in (shell.folder / "again.json").read_text()
+
+
 def test_a_damaged_block_is_refused_before_any_trial(shell, machine):
-    (shell.folder / "env.sh").write_text(f"{save.BEGIN}\nexport A=1\n")
+    (shell.folder / "env.sh").write_text(f"{block.BEGIN}\nexport A=1\n")
     ended = shell.run("ncclauto", "probe", "--save", "env.sh", env=machine())
     assert ended.status == 2 and "line 1" in ended.err and "trying" not in ended.err
 
@@ -246,8 +293,10 @@ def test_where_the_real_consumer_would_differ(shell, machine, name, text, words)
         ("A=1\n\nB=`touch owned`\n", "line 3"),
         ("A='s3cret\n", "not closed"),
         ("A=" + "x" * 2**20, "larger than 1 MiB"),
+        ("A=" + "x" * 2**18, "line 1: is too long"),
+        ("export " + "A=1 " * 2000 + "B='", "not closed"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_bad_files_are_refused_and_never_run(shell, text, words):
     (shell.folder / "env.sh").write_text(text)

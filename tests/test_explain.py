@@ -1,11 +1,13 @@
 """`ncclauto explain`. The first table holds log lines from public reports of failures."""
 
+import gzip
 import io
 import subprocess
 import sys
 
 import pytest
 
+from ncclauto.diagnosis import log_reader
 from ncclauto.diagnosis.explain import explain
 
 from support import codes
@@ -81,6 +83,21 @@ OTHER_FORMATS = [
     ("WARNING:\n\nYou should always run with libnvidia-ml.so that is installed with your\nNVIDIA Display Driver.", "cuda-stubs"),
     ("[INFO] [launch.py:347:main] Process 11 exits successfully.\n[INFO] [launch.py:347:main] Process 12 exits successfully.", "exit-before-start"),
     ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)", "watchdog-timeout"),
+    ("NCCL WARN socketPollConnect: Connect to 10.0.0.2<4> returned 113(No route to host) errno 115", "unreachable"),
+    ("NCCL INFO Call to ibv_modify_qp failed with 110 Connection timed out, on dev a:1, retrying 1/35 after 100 msec", "ib-connect-retries"),
+    ("include/alloc.h:45 NCCL WARN Cuda failure 1 'invalid argument'", "cumem-host-failure"),
+    ("NCCL WARN Could not find any local path from gpu 0 to net.", "topology"),
+    ("RuntimeError: CUDA error: device-side assert triggered", "device-assert"),
+    ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "gpu-hardware"),
+    ("RuntimeError: CUDA error: unspecified launch failure", "launch-failure"),
+    ("NotImplementedError: Using RTX 4000 series doesn't support faster communication broadband via P2P or IB.", "accelerate-rtx"),
+    ("RuntimeError: DataLoader worker (pid 71) is killed by signal: Bus error.", "data-loader-killed"),
+    ("RuntimeError: DataLoader worker (pid(s) 71, 72) exited unexpectedly", "data-loader-killed"),
+    ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG ***", "node-failure"),
+    ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
+    ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "time-limit"),
+    ("SignalException: Process 7 got signal: 1", "hang-up"),
+    ("ValueError: Expected 'True' or 'False' at index 2 in ConfigTokenizer but got 'true'", "alloc-conf"),
 ]  # fmt: skip
 HEALTHY = """\
 [INFO] [runner.py:568:main] cmd = python -m deepspeed.launcher.launch train.py --num_train_epochs 3
@@ -107,7 +124,7 @@ FAILED = NOISE + CAUSE + NOISE + ENDING
 
 
 def read(text):
-    return explain(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
+    return explain(log_reader.read(io.BytesIO(text.encode())))
 
 
 @pytest.mark.parametrize(("line", "code"), FIELD + OTHER_FORMATS)
@@ -120,7 +137,75 @@ def test_lines_that_point_to_a_cause(line, code):
 
 def test_a_healthy_log_raises_no_alarm():
     assert {finding.severity for finding in read(HEALTHY)} == {"info"}
-    assert [finding.code for finding in read("")] == ["no-failure"]
+    assert [finding.code for finding in read(HEALTHY)] == ["no-failure"]
+    assert "holds nothing" in read("\n")[0].message
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "NCCL INFO Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2 : CUDA error 2 'out of memory'. Proceeding without NVLS support.",
+        "NCCL WARN NET/IB : Attempted to merge incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_1:1/RoCE.",
+        "NCCL INFO Call to ibv_modify_qp failed with 110 Connection timed out, on dev a:1, retrying 1/35 after 100 msec",
+        "NCCL WARN Could not find a path for pattern 4, falling back to simple order",
+        "NCCL INFO Continuing in spite of a RAS initialization error",
+        "NCCL INFO Call to connect returned Connection refused, retrying",
+    ],
+)  # fmt: skip
+def test_faults_that_nccl_works_around(line):
+    assert {f.severity for f in read(f"{line}\nNCCL INFO comm 0x1 - Init COMPLETE\n")} == {"info"}
+
+
+def test_retries_that_never_end_are_the_hang():
+    assert (
+        read("NCCL INFO Call to connect returned No route to host, retrying\n")[0].severity
+        == "error"
+    )
+
+
+@pytest.mark.parametrize(
+    "after", ["srun: Job step 4242.0 aborted", "Fetching: 5/5 [00:01, 4.1it/s]"]
+)
+def test_what_only_looks_like_training(after):
+    first = read(CAUSE + f"{after}\n" * 9)[0]
+    assert (first.code, first.severity) == ("shm-full", "error")
+
+
+def test_an_error_that_training_went_on_after():
+    caught = (
+        "Traceback (most recent call last):\nRuntimeError: CUDA out of memory. Halving the batch.\n"
+    )
+    step = "{'loss': 1.25}\n"
+    assert [(f.code, f.severity) for f in read(caught + step * 9)] == [
+        ("cuda-out-of-memory", "info")
+    ]
+    assert read(caught + step * 9 + NOISE.split("\n")[-2])[0].code == "watchdog-timeout"
+    # It was fatal after all: other ranks printed one more step, or stdout was appended to stderr.
+    for log in (step * 9 + caught + step, caught + "ChildFailedError\n" + step * 9):
+        assert (read(log)[0].code, read(log)[0].severity) == ("cuda-out-of-memory", "error")
+
+
+def test_what_ncclauto_survived_is_not_the_jobs_failure(shell, machine):
+    script = """
+        ncclauto probe --log-dir logs; ncclauto run true
+        python -c 'import ncclauto; ncclauto.configure(cache=False)'
+    """
+    ended = shell.run(
+        "sh", "-c", f"({script}) >job.log 2>&1", env=machine("nvls=error verbs=crash")
+    )
+    assert ended.status == 0 and (shell.folder / "job.log").read_text().count("NVLS") > 3
+    assert codes(shell.run("ncclauto", "explain", "--json", "job.log").json) == ["no-failure"]
+    ended = shell.run("sh", "-c", "ncclauto explain --json logs/*-ib.*")
+    assert codes(ended.json)[0] == "verbs-crash"
+
+
+def test_several_files_and_gzip(shell):
+    (shell.folder / "rank0.log").write_text(HEALTHY + NOISE)
+    (shell.folder / "rank1.log.gz").write_bytes(gzip.compress(b"\n" * 999 + CAUSE.encode()))
+    ended = shell.run("ncclauto", "explain", "--json", "rank0.log", "rank1.log.gz")
+    assert codes(ended.json)[0] == "shm-full"
+    (shell.folder / "cut.gz").write_bytes(gzip.compress(FAILED.encode())[:50])
+    assert shell.run("ncclauto", "explain", "cut.gz").status == 2
 
 
 def test_the_scripts_own_exception_is_not_a_transport_problem():
@@ -133,6 +218,7 @@ def test_the_scripts_own_exception_is_not_a_transport_problem():
 def test_a_crash_outweighs_the_complaints_that_come_before_it():
     first = read(HEALTHY + NOISE + "exits with return code = -11\n")[0]
     assert first.code == "segfault" and "Training had begun" in first.message
+    assert "InfiniBand" not in first.message and "NCCL_IB" not in first.advice
 
 
 @pytest.mark.parametrize(

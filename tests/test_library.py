@@ -79,6 +79,8 @@ def test_torchrun_of_an_unguarded_script(shell, port):
 def test_a_group_that_exists_is_left_alone(shell):
     shell.python("""
         import torch.distributed as dist, ncclauto
+        ncclauto.init_distributed()
+        dist.destroy_process_group()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
         report = ncclauto.init_distributed()
@@ -125,6 +127,8 @@ def test_errors_carry_the_report(shell, machine):
                 call(trial_timout=3)
             with pytest.raises(ncclauto.UsageError, match="auto, nccl or gloo"):
                 call("ncl")
+        with pytest.raises(ncclauto.UsageError, match="torch.device"):
+            ncclauto.init_distributed(device_id="cuda:1")
         with pytest.raises(ncclauto.Error, match="CPU build"):
             ncclauto.init_distributed()
         assert ncclauto.init_distributed("gloo").verified
@@ -153,7 +157,7 @@ def test_nccl_starts_with_the_remedy_on_each_ranks_own_gpu(shell, machine, port)
         import os, torch, torch.distributed as dist, ncclauto
         rank = int(os.environ["RANK"])
         device = torch.device("cuda", 3) if rank == 1 else None
-        report = ncclauto.init_distributed("cpu:gloo,cuda:nccl", device_id=device)
+        report = ncclauto.init_distributed("cpu:gloo,cuda:nccl", device_id=device, require="p2p")
         tried = [(trial.backend, trial.outcome) for trial in report.trials]
         assert tried == [("nccl", "crash"), ("nccl", "pass"), ("gloo", "pass")]
         assert [(trial.engine, trial.outcome) for trial in report.confirmations] == [("torch", "pass")]
@@ -218,6 +222,13 @@ def test_torch_has_the_last_word(shell, machine, native, torch, flags, confirmed
     assert [trial["outcome"] for trial in report["confirmations"]] == confirmed
     assert (report["verified"], report["env"], report["engine"]) == (True, settings, engine)
     assert ("engines-disagree" in codes(report)) == (native != torch)
+
+
+def test_torch_confirms_a_pass_in_which_the_plugin_did_not_load(shell, machine):
+    (shell.folder / "libnccl-net.so").write_text("needs a library that only torch has loaded")
+    env = machine(cuda_torch=True, gpus=2)
+    env["LD_LIBRARY_PATH"] += f":{shell.folder}"
+    assert [trial["outcome"] for trial in shell.probe(env=env)["confirmations"]] == ["pass"]
 
 
 def test_disable_runs_no_trial(shell, port):

@@ -75,6 +75,9 @@ def test_broken_p2p_is_turned_off_and_ib_is_untouched(shell, machine, effect, ou
     assert report["trials"][0]["outcome"] == outcome
     assert (report["env"], report["transports"]) == ({"NCCL_P2P_DISABLE": "1"}, ["SHM"])
     assert "Peer copies outside NCCL" in report["findings"][0]["advice"]
+    assert ("(P2P) hangs." if effect == "hang" else "(P2P) damages data.") in str(
+        report["findings"]
+    )
 
 
 def test_send_and_receive_are_tried_too(shell, machine):
@@ -243,7 +246,9 @@ def test_a_signal_in_mid_hang_leaves_nothing(shell, machine, number, send):
         (["--save", "tmp"], "not a regular file"),
         (["--save", "report.json"], "--format"),
         (["--format", "sh"], "needs --save"),
+        (["--save", "env.csh"], "env.sh"),
         (["--frobnicate"], "--frobnicate"),
+        (["--nprocs", "2"], "did you mean --nproc?"),
     ],
 )
 def test_bad_usage_is_one_line_and_status_2(shell, machine, flags, words):
@@ -251,6 +256,16 @@ def test_bad_usage_is_one_line_and_status_2(shell, machine, flags, words):
     ended = shell.run("ncclauto", "probe", *flags, env=env)
     assert (ended.status, ended.out, ended.err.count("\n"), contexts(env)) == (2, "", 1, [])
     assert words in ended.err
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status"), [("<&-", 0), ("2>&-", 0), ("2>/dev/full", 0), (">/dev/full", 2)]
+)
+def test_streams_that_are_closed_or_full(shell, machine, redirection, status):
+    script = f"ncclauto probe --save env.sh {redirection}"
+    ended = shell.run("sh", "-c", script, env=machine("verbs=crash"))
+    assert ended.status == status and "Traceback" not in ended.text
+    assert "NCCL_IB_DISABLE=1" in (shell.folder / "env.sh").read_text()
 
 
 def test_options_are_variables_too_and_flags_win(shell, machine):

@@ -57,9 +57,12 @@ def test_a_missing_command_is_found_out_before_any_trial(shell, machine):
         ("CUDA_VISIBLE_DEVICES=1", "inherited"),
         ("CUDA_VISIBLE_DEVICES=1,2", "search"),
         ("NCCL_IB_TC=5", "search"),
+        ("NCCL_CONF_FILE=other.conf", "search"),
+        ("NCCLAUTO_SKIP=p2p-off", "search"),
     ],
 )
 def test_a_script_inside_probes_again_only_for_another_job(shell, machine, change, source):
+    (shell.folder / "other.conf").write_text("NCCL_IB_TC=5\n")
     code = "import ncclauto; r = ncclauto.configure(); print(r.source, r.env)"
     env = machine("verbs=crash", CUDA_VISIBLE_DEVICES="0,1")
     ended = shell.run("ncclauto", "run", "--", "env", change, sys.executable, "-c", code, env=env)

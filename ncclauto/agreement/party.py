@@ -156,10 +156,11 @@ class Leader(Party):
         if self.news or now > self.last_sent + self.patience / 4:
             self._send({"notes": self.news, "number": self.number})
             self.news = {}
-        if broken := self.mailbox.error:
+        if self.mailbox.error:
+            reason = str(self.mailbox.error).partition("\n")[0][:300]
             raise failure(
                 "store-lost",
-                f"Rank 0 could not use {self.where}: {str(broken).partition(chr(10))[0][:300]}",
+                f"Rank 0 could not use {self.where}: {reason}",
                 "If the port is taken, choose another MASTER_PORT (or --master-port).",
             )
         if self.watching and now > self.checked + 0.2:

@@ -10,7 +10,7 @@ from ncclauto.diagnosis.signatures import SIGNATURES
 from ncclauto.fixes import Fix, Situation
 from ncclauto.host.facts import version_text
 from ncclauto.remedies import DROP
-from ncclauto.report import Finding, Workaround, listing
+from ncclauto.report import Env, Finding, Workaround, listing
 from ncclauto.search import Verdict
 
 # Harmless on one node, and ruinous when a saved file carries them to many.
@@ -21,6 +21,7 @@ ONE_NODE_ONLY = {
     "GLOO_SOCKET_IFNAME",
     "NCCL_NET",
 }
+_VERBS = {"crash": "crashes", "hang": "hangs", "result": "damages data"}
 
 
 def what_happened(failure: Outcome, situation: Situation) -> str:
@@ -54,7 +55,16 @@ def cause(fix: Fix, failure: Outcome, situation: Situation) -> Finding:
         return Finding(clue.code, "warning", happened)
     culprit = {"ib-off": "verbs", "socket": "verbs", "ibext-off": "plugin"}.get(fix.name)
     code = f"{culprit or fix.name.removesuffix('-off')}-{failure.result}"
-    return Finding(clue.code if clue and clue.code == "early-exit" else code, "warning", happened)
+    code = clue.code if clue and clue.code == "early-exit" else code
+    return Finding(code, "warning", happened if clue else f"{_broke(fix, code)} {happened}")
+
+
+def _broke(fix: Fix, code: str) -> str:
+    """Free of which rank happened to fail first, so that a saved file does not change with it."""
+    if code in SIGNATURES:
+        return SIGNATURES[code].meaning
+    verb = _VERBS.get(code.rpartition("-")[2], "fails")
+    return f"{fix.remedy.part} {verb}."
 
 
 def workaround(fix: Fix, why: Finding, situation: Situation) -> tuple[Workaround, Finding]:
@@ -65,12 +75,7 @@ def workaround(fix: Fix, why: Finding, situation: Situation) -> tuple[Workaround
     version = version_text(situation.nccl_version)
     repair = fix.remedy.repair.format(nccl=version or "in this job")
     changes = fix.changes
-    # Free of which rank happened to fail first, so that a saved file does not change with it.
-    broke = (
-        SIGNATURES[why.code].meaning
-        if why.code in SIGNATURES
-        else f"Without it, trials fail ({why.code})."
-    )
+    broke = _broke(fix, why.code)
     return (
         Workaround(
             fix.name, changes.env, changes.host_env, broke, why.message, cost, effect, repair
@@ -103,8 +108,7 @@ def nothing_works(verdict: Verdict, situation: Situation, trials: int) -> Iterat
         advice = f"{clue.signature.advice} {advice}"
     if failure.result == "hang":
         advice += " If the machine is only slow, raise --trial-timeout."
-    policy = situation.policy
-    if policy.keep or policy.skip or policy.require:
+    if situation.policy.rules:
         advice += " Remedies that --keep, --skip or --require rule out were not tried."
     code = clue.code if clue and clue.signature.weight < Weight.HINT else "nothing-works"
     lead = (
@@ -135,6 +139,9 @@ def stopped(stop: Outcome, situation: Situation, ok: bool) -> Finding:
         left = "A milder result may exist." if ok else "No trial had passed."
         message = f"The budget of {situation.policy.budget:g} s ran out. {left}"
         return Finding("budget", "warning" if ok else "error", message, "Raise --budget.")
+    if stop.final == "elsewhere" and stop.clue:
+        message = f"The search ended early, so a milder result may exist. {stop.detail}."
+        return Finding(stop.clue.code, "warning", message, stop.clue.signature.advice)
     advice = "The GPU probably needs a reset or the host a reboot; check `nvidia-smi` and `dmesg`."
     if stop.stuck:
         message = (
@@ -193,13 +200,12 @@ def about_transports(
             "These hosts have active RDMA ports, but traffic between them goes over TCP, which is "
             "often several times slower.",
             "Check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA, that libibverbs is installed, and "
-            "that "
-            "a container has /dev/infiniband.",
+            "that a container has /dev/infiniband.",
         )
 
 
-def one_node(names: set[str], situation: Situation) -> Iterator[Finding]:
-    if not situation.nodes and (risky := sorted(names & ONE_NODE_ONLY)):
+def one_node(env: Env, situation: Situation) -> Iterator[Finding]:
+    if not situation.nodes and (risky := sorted(name for name in ONE_NODE_ONLY if env.get(name))):
         yield Finding(
             "one-node-only",
             "warning",

@@ -24,8 +24,7 @@ def no_gpu(host: Host, environ: Environ) -> Finding:
             f"CUDA_VISIBLE_DEVICES={gpus.mask} selects none of this host's "
             f"{counted(len(gpus.installed), 'GPU')}.",
             "Set it to numbers or UUIDs from `nvidia-smi -L`. Inside a scheduler's job the GPUs "
-            "may "
-            "be numbered from 0 again.",
+            "may be numbered from 0 again.",
         )
     if not gpus.expected:
         return Finding(
@@ -157,8 +156,7 @@ def _driver(host: Host, environ: Environ) -> Iterator[Finding]:
             "driver-too-old",
             "error",
             f"Driver {host.gpus.driver} supports CUDA {offered // 1000}.{offered % 1000 // 10}, "
-            "and "
-            f"torch {host.torch.version} was built for CUDA {host.torch.cuda}.",
+            f"and torch {host.torch.version} was built for CUDA {host.torch.cuda}.",
             f"Install a torch built for CUDA {offered // 1000}, or have the driver updated.",
         )
     if host.gpus.visible and host.gpus.nvml_error and host.torch.build != "rocm":

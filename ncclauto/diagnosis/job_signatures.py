@@ -39,8 +39,7 @@ SIGNATURES = (
         "gpu-busy",
         (r"CUDA error 46\b", "busy or unavailable"),
         "The GPU is in exclusive mode and another process holds it.",
-        "`nvidia-smi` shows which. If it is the job itself, call ncclauto before it first uses "
-        "CUDA.",
+        "`nvidia-smi` shows which. If it is the job itself, call ncclauto before using CUDA.",
         kind="blocked",
     ),
     _elsewhere(
@@ -108,8 +107,7 @@ SIGNATURES = (
     Signature(
         "cuda-init",
         ("initialization error",),
-        "CUDA could not start: a libnccl built for a newer CUDA, a fork after CUDA was used, or "
-        "WSL.",
+        "CUDA could not start: a libnccl built for a newer CUDA, a fork after using CUDA, or WSL.",
         "Run `ncclauto doctor`. On WSL try NCCL_NVLS_ENABLE=0.",
         ("nvls-off",),
     ),
@@ -131,6 +129,36 @@ SIGNATURES = (
         "CUDA_LAUNCH_BLOCKING=1 to find the kernel.",
     ),
     _elsewhere(
+        "device-assert",
+        ("device-side assert triggered", r"Assertion `[^`]{1,100}` failed\."),
+        "A GPU kernel of the job failed an assertion, usually for an index or label out of range.",
+        "Rerun with CUDA_LAUNCH_BLOCKING=1, or on the CPU, to find the line.",
+    ),
+    _elsewhere(
+        "gpu-hardware",
+        ("uncorrectable ECC error", r"CUDA error 214\b", "has fallen off the bus", "GPU is lost"),
+        "A GPU has a hardware fault.",
+        "Move to another node, and give the cluster's staff the output of `nvidia-smi -q -d ECC`.",
+    ),
+    _elsewhere(
+        "launch-failure",
+        ("unspecified launch failure",),
+        "A GPU kernel died: a fault in the kernel, or in the GPU.",
+        "Look for Xid lines in `dmesg`. If there is none, rerun with CUDA_LAUNCH_BLOCKING=1.",
+    ),
+    Signature(
+        "accelerate-rtx",
+        (r"Using RTX \d000 series doesn't support",),
+        "Accelerate refuses to start on these cards until P2P and InfiniBand are turned off.",
+        "Set NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1, or start the job with `accelerate launch`.",
+    ),
+    _elsewhere(
+        "data-loader-killed",
+        (r"DataLoader worker \(pid[^)]{0,9}\)?[^)]{0,80}\) (?:is killed by|exited unexpectedly)",),
+        "A worker of the data loader died, usually for lack of RAM or of space in /dev/shm.",
+        "Lower `num_workers`, ask for more memory, or give the container `--shm-size=8g`.",
+    ),
+    _elsewhere(
         "nccl-versions-differ",
         ("Mismatched NCCL version detected",),
         "The ranks run different versions of NCCL.",
@@ -146,7 +174,7 @@ SIGNATURES = (
     ),
     Signature(
         "topology",
-        ("Could not find NET with id", "NCCL WARN Could not find a path for pattern"),
+        ("Could not find NET with id", "Could not find any local path from gpu"),
         "NCCL could not plan a route on this host, a known fault of NCCL 2.26.",
         "Unset NCCL_TOPO_FILE, and move to NCCL 2.27 or later (torch 2.8).",
         ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE"),
@@ -165,6 +193,7 @@ SIGNATURES = (
             "CachingAllocator option max_split_size_mb too",
             r"Unrecognized key '.{0,80}' in .{0,30}allocator config",
             "Unknown allocator backend",
+            r"Expected 'True' or 'False' at index",
         ),
         "torch cannot parse PYTORCH_CUDA_ALLOC_CONF.",
         "Write it as `name:value,name:value`, without quotes; `ncclauto doctor` checks it.",
@@ -187,8 +216,7 @@ SIGNATURES = (
         "port-in-use",
         ("EADDRINUSE", r"server socket has failed to listen"),
         "Another process, often an earlier run, holds the job's port.",
-        "Choose another MASTER_PORT (`torchrun --master-port`), or find the holder with `ss "
-        "-ltnp`.",
+        "Choose another MASTER_PORT (`torchrun --master-port`); `ss -ltnp` shows the holder.",
     ),
     _elsewhere(
         "no-launcher",
@@ -205,10 +233,36 @@ SIGNATURES = (
     ),
     _elsewhere(
         "time-limit",
-        ("DUE TO TIME LIMIT", "DUE TO PREEMPTION"),
-        "The scheduler ended the job.",
+        ("DUE TO TIME LIMIT",),
+        "The scheduler ended the job at its time limit.",
         "Ask for more `--time`. If the job had printed nothing for long, run `ncclauto probe`.",
         weight=Weight.ABORT,
+    ),
+    _elsewhere(
+        "node-failure",
+        ("DUE TO NODE FAILURE", "Node failure on"),
+        "One of the job's nodes went down.",
+        "Start the job again, without that node (Slurm: `--exclude`).",
+    ),
+    _elsewhere(
+        "cancelled",
+        ("DUE TO PREEMPTION", r"JOB \d+ ON \S+ CANCELLED AT \S+ \*"),
+        "The job was cancelled or preempted.",
+        "`sacct -o State%30` says by whom. If it had hung, run `ncclauto probe` on its nodes.",
+        weight=Weight.ABORT,
+    ),
+    _elsewhere(
+        "hang-up",
+        (r"got signal: 1\b", r"Received (?:1|Signals\.SIGHUP) death signal"),
+        "The job got SIGHUP, as it does when its terminal closes. torchrun obeys it despite nohup.",
+        "Start the job inside `tmux`, or with `setsid`.",
+    ),
+    Signature(
+        "probe-failed",
+        (r"None of \d+ trials passed", r"The trial failed\. "),
+        "A trial of ncclauto failed.",
+        "Follow the advice in the report of `ncclauto probe`, and run `ncclauto doctor`.",
+        weight=Weight.ECHO,
     ),
     Signature(
         "segfault",
@@ -247,8 +301,7 @@ SIGNATURES = (
         "A collective timed out. At the first one, a transport hangs; later, a rank has died, is "
         "slow, or runs different collectives.",
         "Run `ncclauto probe`: it tries NCCL_P2P_DISABLE=1 and milder settings. If it passes, "
-        "rerun "
-        "the job with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
+        "rerun the job with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
         weight=Weight.SYMPTOM,
     ),
     Signature(
@@ -307,7 +360,6 @@ SIGNATURES = (
         "early-exit",
         (),
         "A rank exited before it had reduced anything. Exit status 0 alone is not a pass.",
-        "A library or plugin that the ranks load calls exit(); check LD_PRELOAD and NCCL's "
-        "plugins.",
+        "A library that the ranks load calls exit(); check LD_PRELOAD and NCCL's plugins.",
     ),
 )

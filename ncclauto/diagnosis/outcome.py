@@ -127,7 +127,9 @@ def of_worker(worker: Worker, backend: str) -> Outcome:
 
 
 def _listed(backend: str, log: str) -> list[str]:
-    return re.findall(r"\[\d+\]([^:\s]+):", " ".join(re.findall(backend + " : Using(.*)", log)))
+    """From "[0]mlx5_0:1/IB", or for merged ports "[0]={[0] mlx5_0:1/IB, [1] mlx5_1:1/IB}"."""
+    lines = " ".join(re.findall(backend + " : Using(.*)", log))
+    return re.findall(r"\[\d+\] ?([^:\s={]+):", lines)
 
 
 def _phase(worker: Worker, loaded: bool) -> int:
@@ -163,8 +165,8 @@ def _clues(worker: Worker, phase: int) -> list[Clue]:
         telling = signature.remedies or signature.weight <= Weight.SYMPTOM
         # We know how our own workers ended, and a line before a crash need not be its cause.
         if telling and signature.weight != Weight.SIGNAL:
-            line = re.sub(r"^.*?NCCL (?:WARN|INFO) ", "", match.line)[:240]
-            clues.append(Clue(signature.code, line, "".join(_DEVICE.findall(line)[:1])))
+            line = re.sub(r"^.*?NCCL (?:WARN|INFO) ", "", match.line)
+            clues.append(Clue(signature.code, line[:240], "".join(_DEVICE.findall(line)[:1])))
     if worker.exit_status == 0:
         clues.insert(0, Clue("early-exit"))
     elif worker.result == "crash" and phase == LOAD:

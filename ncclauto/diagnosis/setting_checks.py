@@ -9,7 +9,7 @@ from ncclauto import variables
 from ncclauto.host import rdma
 from ncclauto.host.facts import Host, conf_lines
 from ncclauto.output import envfile
-from ncclauto.report import Finding, UsageError
+from ncclauto.report import Finding, UsageError, listing
 
 Environ = Mapping[str, str]
 
@@ -31,12 +31,18 @@ _ALLOCATOR = {
     "max_non_split_rounding_mb": r"\d+",
     "max_split_size_mb": r"[2-9]\d|[1-9]\d\d+",
     "per_process_memory_fraction": r"[\d.]+",
+    "pinned_free_catch_all": "True|False",
+    "pinned_max_cached_size_mb": r"\d+",
+    "pinned_max_round_threshold_mb": r"\d+",
     "pinned_num_register_threads": r"\d+",
     "pinned_reserve_segment_size_mb": r"\d+",
     "pinned_use_background_threads": "True|False",
     "pinned_use_cuda_host_register": "True|False",
+    "pinned_use_hip_host_register": "True|False",
     "release_lock_on_cudamalloc": "True|False",
+    "release_lock_on_hipmalloc": "True|False",
     "roundup_power2_divisions": r"\d+|\[.*\]",
+    "throw_on_cudamalloc_oom": "True|False",
 }
 
 
@@ -92,12 +98,34 @@ def _hca(host: Host, environ: Environ) -> Iterator[Finding]:
         )
 
 
+def _dead_ends(host: Host, environ: Environ) -> Iterator[Finding]:
+    """Settings that name what this host lacks. A probe needs no such check: its trial fails."""
+    names = [interface.name for interface in host.interfaces]
+    advice = f"Unset it, or choose from: {listing(names, 12)}"
+    if chosen := host.value("NCCL_SOCKET_IFNAME"):
+        exclude, exact = chosen.startswith("^"), chosen.lstrip("^").startswith("=")
+        words = [word.partition(":")[0] for word in chosen.lstrip("^=").split(",") if word]
+        listed = {n for n in names for w in words if n == w or (not exact and n.startswith(w))}
+        if not ({*names} - listed if exclude else listed):
+            message = f"NCCL_SOCKET_IFNAME={chosen} matches no interface of this host."
+            yield Finding("no-interface", "error", message, advice)
+    if (chosen := host.value("GLOO_SOCKET_IFNAME")) and not {*chosen.split(",")} <= {*names}:
+        message = f"GLOO_SOCKET_IFNAME={chosen} names an interface that this host lacks."
+        yield Finding("gloo-interface", "error", message, advice)
+    network = host.value("NCCL_NET") or "Socket"
+    has_ib = network.upper() == "IB" and host.active_ports
+    if network.lower() != "socket" and not has_ib and "net" not in host.plugins:
+        message = f"NCCL_NET={network} asks for a network that has no port or plugin on this host."
+        yield Finding("no-network", "error", message, "Unset it.")
+
+
 def _allocator(host: Host, environ: Environ) -> Iterator[Finding]:
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         for item in re.findall(r"(?:[^,\[]|\[[^\]]*\]?)+", environ.get(name, "").replace(" ", "")):
             key, colon, value = item.partition(":")
             close = difflib.get_close_matches(key, _ALLOCATOR, 1, 0.8)
-            if key in _ALLOCATOR and re.fullmatch(_ALLOCATOR[key], value):
+            number = re.sub(r"(?<=\d)[A-Za-z]+$", "", value)  # torch reads "512MB" as 512
+            if key in _ALLOCATOR and re.fullmatch(_ALLOCATOR[key], number):
                 continue
             newer = colon and not close and re.fullmatch(r"\w+", key)
             yield Finding(
@@ -110,7 +138,7 @@ def _allocator(host: Host, environ: Environ) -> Iterator[Finding]:
             )
 
 
-def deepspeed_files(host: Host, environ: Environ) -> Iterator[Finding]:
+def _deepspeed_files(host: Host, environ: Environ) -> Iterator[Finding]:
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
     folders = (Path(environ.get("HOME", "/")), Path())
     for path in dict.fromkeys((folder / name).absolute() for folder in folders):
@@ -126,3 +154,4 @@ def deepspeed_files(host: Host, environ: Environ) -> Iterator[Finding]:
 
 
 CHECKS = (_names, _values, _hca, _allocator)
+FOR_DOCTOR = (_dead_ends, _deepspeed_files)

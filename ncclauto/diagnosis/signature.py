@@ -7,6 +7,9 @@ from enum import IntEnum
 from functools import cache
 from typing import Literal
 
+# NCCL tells of some failures that it has worked around in the words that it uses for fatal ones.
+_CARRIED_ON = re.compile("Proceeding without|Continuing in spite of")
+
 
 class Weight(IntEnum):
     """How likely a line is to be the first cause. Among equals, the earliest line is."""
@@ -33,7 +36,7 @@ class Signature:
     kind: Literal["transport", "elsewhere", "blocked"] = "transport"
     conclusive: bool = False  # enough to accept a large remedy without trying the mild ones
     transient: bool = False  # a link flap gives this too
-    libraries: str = ""  # on the stack of a crashed worker
+    libraries: str = ""  # on the stack of a crashed worker, and so in its --log-dir file
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,18 @@ def _lead(pattern: str) -> str:
 def scan(text: str, signatures: Iterable[Signature]) -> Iterator[Match]:
     """The first match of each signature. Lines may run together, so nothing is anchored."""
     for signature in signatures:
-        hits = [
-            hit
-            for pattern in signature.patterns
-            if (start := text.find(_lead(pattern))) >= 0
-            and (hit := re.compile(pattern).search(text, start))
-        ]
+        quoted = [rf"SIGSEGV in [\w.-]*?(?:{signature.libraries})"] if signature.libraries else []
+        hits = [hit for pattern in (*signature.patterns, *quoted) if (hit := _first(text, pattern))]
         if hits:
             first = min(hits, key=re.Match.start)
             yield Match(signature, first.start(), _line(text, first))
+
+
+def _first(text: str, pattern: str) -> re.Match[str] | None:
+    if (start := text.find(_lead(pattern))) < 0:
+        return None
+    hits = re.compile(pattern).finditer(text, start)
+    return next((hit for hit in hits if not _CARRIED_ON.search(_line(text, hit))), None)
 
 
 def _line(text: str, hit: re.Match[str]) -> str:

@@ -5,6 +5,7 @@ from ncclauto.diagnosis.signature import Signature, Weight
 _PROBE = "Run `ncclauto probe` on the job's nodes to find the mildest setting that works."
 # Status as "error 12" to 2.19, "status=12" to 2.28.3, then "status=IBV_WC_RETRY_EXC_ERR(12)".
 _COMPLETION = r"Got completion (?:from peer \S+ )?with (?:error |status=(?:\w+\()?)"
+_MODIFY_QP = r"ibv_modify_qp failed(?!.{0,300}, retrying \d)"
 _FRAME = r"[\w.-]{0,40}(?:\(\S{0,200}\+0x|\[[0-9a-f]+[+,])"  # glibc's backtrace; the kernel's log
 
 SIGNATURES = (
@@ -113,7 +114,7 @@ SIGNATURES = (
         "link-layer-mix",
         (
             "with different link_layer",
-            r"Attempted to (?:connect|merge) incompatible devices",
+            "Attempted to connect incompatible devices",
             "device is incompatible with the local",
         ),
         "NCCL tried to join InfiniBand ports with RoCE ports.",
@@ -122,7 +123,7 @@ SIGNATURES = (
     ),
     Signature(
         "ib-no-route",
-        (r"ibv_modify_qp failed.{0,30}(?:Connection timed out|Network is unreachable)",),
+        (_MODIFY_QP + r".{0,30}(?:Connection timed out|Network is unreachable)",),
         "Two RDMA ports cannot reach each other.",
         "Set NCCL_CROSS_NIC=0 on a fabric with separate rails; on RoCE check NCCL_IB_GID_INDEX.",
         ("NCCL_IB_GID_INDEX", "same-rail", "gid", "hca-off"),
@@ -130,7 +131,7 @@ SIGNATURES = (
     ),
     Signature(
         "ib-connect",
-        (r"ibv_modify_qp failed(?!.{0,30}(?:Connection timed|Network is unr))",),
+        (_MODIFY_QP + r"(?!.{0,30}(?:Connection timed|Network is unr))",),
         "An RDMA connection could not be set up. On RoCE that is usually the wrong GID.",
         "Unset NCCL_IB_GID_INDEX, or set it to a RoCE v2 entry from `show_gids`. If RDMA is not "
         "set up on these hosts, set NCCL_IB_DISABLE=1.",
@@ -157,7 +158,7 @@ SIGNATURES = (
         (
             _COMPLETION + r"(?!(?:12|[149])\b)\d",
             r"Call to ibv_(?!modify_qp|reg_|query_ece|set_ece)\w+ failed",
-            "NET/IB : collective mismatch error",
+            "collective mismatch error",
             "async fatal event",
             r"wrong type \d+ != \d+",
         ),
@@ -196,8 +197,8 @@ SIGNATURES = (
         "cumem-host-failure",
         (
             r"shm\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!.{0,9}out of)",
-            "ncclCuMemHostAlloc"
-            r"\)? (?:NCCL WARN|\()",
+            r"ncclCuMemHostAlloc\)? (?:NCCL WARN|\()",
+            r"alloc\.h:\d+ NCCL WARN Cuda failure 1 'invalid argument",
         ),
         "The driver could not share host memory through cuMem, as in containers without NUMA.",
         "Set NCCL_CUMEM_HOST_ENABLE=0, or give the container `--cap-add SYS_NICE`.",
@@ -219,8 +220,7 @@ SIGNATURES = (
         "cumem-failure",
         (r"Cuda failure (?:\d+ )?'(?:operation not supported|peer access is not supported)",),
         "The driver refused a way of sharing memory, as virtual GPUs and some containers do.",
-        "Try NCCL_CUMEM_HOST_ENABLE=0, then NCCL_CUMEM_ENABLE=0. On a vGPU, turn unified memory "
-        "on.",
+        "Try NCCL_CUMEM_HOST_ENABLE=0, then NCCL_CUMEM_ENABLE=0. A vGPU needs unified memory on.",
         ("cumem-host-off", "cumem-off"),
     ),
     Signature(
@@ -228,8 +228,7 @@ SIGNATURES = (
         (
             r"NET/OFI Unable to register memory",
             "Unresponsive receiver",
-            r"NCCL WARN NET/OFI .{0,60}"
-            "completed with error",
+            r"NCCL WARN NET/OFI .{0,60}completed with error",
         ),
         "The libfabric (EFA) plugin failed.",
         "For memory errors install EFA 1.29 or later, or set FI_EFA_SET_CUDA_SYNC_MEMOPS=0. For an "
@@ -241,7 +240,7 @@ SIGNATURES = (
             r"Net : Connect to \S+ failed",
             r"Connect\w{0,9}: [Cc]onnect to \S+ failed",
             r"Connect\w{0,9}: exceeded (?:retries|timeouts)",
-            r"Connect to \S+ failed with error",
+            r"Connect to \S+ (?:failed with error|returned \d+\()",
             "exceeded error retry count",
             r"Call to connect failed",
         ),
@@ -275,6 +274,15 @@ SIGNATURES = (
         "job's nodes measures which.",
         ("interface", "NCCL_SOCKET_*"),
         weight=Weight.HINT,
+    ),
+    Signature(
+        "ib-connect-retries",
+        (r"ibv_modify_qp failed.{0,300}, retrying \d",),
+        "A rank keeps trying to set up an RDMA connection to a port that does not answer.",
+        "Set NCCL_CROSS_NIC=0 on a fabric with separate rails; on RoCE check NCCL_IB_GID_INDEX.",
+        ("NCCL_IB_GID_INDEX", "same-rail", "gid", "hca-off"),
+        weight=Weight.HINT,
+        transient=True,
     ),
     Signature(
         "virtual-interface",
@@ -311,7 +319,7 @@ SIGNATURES = (
     ),
     Signature(
         "driver-crash",
-        ("libcuda" + r"\.so[\d.]*\(cuMemCreate", r" in cuMemCreate \("),
+        (r"libcuda\.so[\d.]*\(cuMemCreate", r" in cuMemCreate \("),
         "The CUDA driver crashed under NCCL, which it can when NCCL tests cuMem.",
         "Set NCCL_CUMEM_HOST_ENABLE=0, or else NCCL_CUMEM_ENABLE=0, and update the driver.",
         ("cumem-host-off", "cumem-off"),

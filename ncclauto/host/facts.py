@@ -73,12 +73,12 @@ def identity(environ: Mapping[str, str]) -> str:
     return digest(socket.gethostname(), _boot_id(), namespace, environ.get("NCCL_HOSTID"))
 
 
-def inspect(environ: Mapping[str, str], file_lines: Mapping[str, str]) -> Host:
+def inspect(environ: Mapping[str, str], sources: Mapping[str, str]) -> Host:
     """The facts that can be read without loading a driver.
 
-    `file_lines` says, for each variable that came from `--env-file`, which line set it.
+    `sources` names further suspects, such as the variables of `--env-file`, and where they are set.
     """
-    settings = _settings(environ, file_lines)
+    settings = _settings(environ, sources)
     torch = libraries.find_torch()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     try:
@@ -119,16 +119,16 @@ def conf_lines(environ: Mapping[str, str]) -> list[tuple[str, str, str]]:
     return lines
 
 
-def _settings(environ: Mapping[str, str], file_lines: Mapping[str, str]) -> dict[str, Setting]:
+def _settings(environ: Mapping[str, str], sources: Mapping[str, str]) -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     for name, value, place in conf_lines(environ):
         if variables.is_transport(name):
             settings.setdefault(name, Setting(value, place, removable=False))
     for name, value in environ.items():
-        source = file_lines.get(name, "the environment")
+        source = sources.get(name, "the environment")
         if variables.is_transport(name):
             settings[name] = Setting(value, source)
-        elif name in file_lines:  # the value is none of the other hosts' business
+        elif name in sources:  # the value is none of the other hosts' business
             settings[name] = Setting(digest(value), source)
     return {name: settings[name] for name in sorted(settings) if variables.is_suspect(name)}
 

@@ -19,8 +19,6 @@ class Gpu:
     exclusive: bool = False
     mig: bool = False
     nvlink: bool | None = None  # None when the driver does not say
-    free_mib: int | None = None
-    total_mib: int | None = None
     pids: list[int] = field(default_factory=list)
 
 

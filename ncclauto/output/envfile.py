@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ncclauto import settings
-from ncclauto.output import formats
+from ncclauto.output import block, formats
 from ncclauto.report import Env, Finding, listing, misuse
 
 LARGEST = 1 << 20
+_LONGEST_LINE = 128_000  # Linux starts no process that has a variable of 128 KiB
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _ASSIGNMENT = re.compile(rf"(?:export\s+|-x\s+|declare\s+-x\s+)?({_NAME})\s*=(.*)")
 _PIECE = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s'"\\]+""")
@@ -43,8 +44,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read(
-    path: Path, dialect: str | None = None, environ: Mapping[str, str] | None = None
+    path: Path,
+    dialect: str | None = None,
+    environ: Mapping[str, str] | None = None,
+    ours: bool = True,
 ) -> EnvFile:
+    """Without `ours`, the lines that ncclauto saved there are left out."""
     data = read_bytes(path)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16", "replace") if wide else data.decode(errors="surrogateescape")
@@ -54,11 +59,14 @@ def read(
     if wide:
         traps["cannot read UTF-16"] = [1]
     if "\r" in text and "\n" not in text:
-        text, traps["takes carriage returns alone for one long line"] = (
-            text.replace("\r", "\n"),
-            [1],
-        )
-    for number, line in _lines(text):
+        text = text.replace("\r", "\n")
+        traps["takes carriage returns alone for one long line"] = [1]
+    lines = text.removesuffix("\n").split("\n") if text else []
+    try:
+        chosen = dict(enumerate(lines)) if ours else block.theirs(lines)
+    except ValueError as error:
+        raise misuse(f"{path}: {error}") from None
+    for number, line in _for_this_host(chosen):
         if consumer and (what := formats.trap(consumer, line)):
             traps.setdefault(what, []).append(number)
         try:
@@ -81,23 +89,24 @@ def read(
     return file
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def _for_this_host(lines: Mapping[int, str]) -> Iterator[tuple[int, str]]:
     """Numbered lines. Of a `case` that we wrote for several hosts, only this host's are kept."""
     inside = False
-    for number, line in enumerate(text.removesuffix("\n").split("\n") if text else (), 1):
-        if line.strip() in ('case "$(uname -n)" in', "esac") and inside == (line.strip() == "esac"):
+    for index, line in lines.items():
+        if line.strip() == (block.ESAC if inside else block.CASE):
             inside = not inside
         elif not inside:
-            yield number, line
-        elif (arm := re.fullmatch(r"\s*'?(\S+?)'?\) (.*) ;;\s*", line)) and arm[
-            1
-        ] == socket.gethostname():
-            yield from ((number, statement) for statement in arm[2].split("; "))
+            yield index + 1, line
+        elif (arm := block.ARM.fullmatch(line)) and arm[1] == socket.gethostname():
+            yield from ((index + 1, statement) for statement in arm[2].split("; "))
 
 
-def name_of(line: str) -> str | None:
-    match = _ASSIGNMENT.fullmatch(line.lstrip("\ufeff").strip())
-    return match[1] if match else None
+def names_in(line: str) -> set[str]:
+    """The variables that a line may set or unset, whatever else it does."""
+    if line.lstrip("\ufeff \t").startswith("#"):
+        return set()
+    unset = " ".join(re.findall(r"\bunset\s([^;#]*)", line)).split()
+    return {*re.findall(rf"(?:^|[\s\ufeff;])({_NAME})\s*=", line), *unset}
 
 
 def _parse(line: str, environ: Mapping[str, str] | None) -> Iterator[tuple[str, str | None]]:
@@ -105,16 +114,20 @@ def _parse(line: str, environ: Mapping[str, str] | None) -> Iterator[tuple[str, 
         return
     if "\0" in line:
         raise ValueError("holds a NUL byte; save the file as UTF-8")
+    if len(line.encode(errors="surrogateescape")) > _LONGEST_LINE:
+        raise ValueError("is too long for an environment variable")
     if bare := re.fullmatch(rf"(unset|export|-x)((?:\s+{_NAME})+)\s*;?(?:\s+#.*)?", line):
         yield from ((name, None) for name in bare[2].split() if bare[1] == "unset")
         return
     if not (match := _ASSIGNMENT.fullmatch(line)):
         raise ValueError("expected NAME=value; commands in the file are never run")
-    value, rest = _word(match[2].lstrip() if not re.match(r"\s+#", match[2]) else "", environ)
-    if line.startswith(("export", "-x")) and _ASSIGNMENT.fullmatch(rest):  # several on one line
+    while True:
+        value, rest = _word("" if re.match(r"\s+#", match[2]) else match[2].lstrip(), environ)
+        if not (line.startswith(("export", "-x")) and (another := _ASSIGNMENT.fullmatch(rest))):
+            break
         yield match[1], value.removesuffix(";")
-        yield from _parse(rest if rest.startswith(("export", "-x")) else f"export {rest}", environ)
-    elif rest and not rest.startswith("#"):  # docker's files have spaces without quotes
+        match = another
+    if rest and not rest.startswith("#"):  # docker's files have spaces without quotes
         yield match[1], re.sub(r"\s+#.*", "", match[2]).strip()
     else:
         yield match[1], value.removesuffix(";") if re.search(r";\s*(#.*)?$", line) else value

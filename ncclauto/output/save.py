@@ -1,7 +1,6 @@
 """Writes a result into an env file, beside whatever the user keeps there.
 
-Our lines lie between two marker comments. A format without comments has the `RECORD` line, which
-lists them. The text depends on nothing but the report, so every node of a job writes the same.
+The text depends on nothing but the report, so every node of a job writes the same.
 """
 
 import os
@@ -14,13 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ncclauto import settings, variables
-from ncclauto.output import envfile, files, formats
+from ncclauto.output import block, envfile, files, formats
 from ncclauto.output.formats import FORMATS, Format
 from ncclauto.report import Env, Finding, Report, listing, misuse
 from ncclauto.settings import RECORD, Changes
 
-BEGIN, END = "# >>> ncclauto >>>", "# <<< ncclauto <<<"
-_SET_ASIDE = "# replaced by ncclauto: "
+_OTHER_LANGUAGES = (".json", ".yaml", ".yml", ".conf", ".py", ".csh", ".tcsh", "cshrc", ".fish")
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,14 @@ def target(name: str, format_name: str | None) -> Target:
     try:
         if not name or name.endswith("/") or (real.exists() and not real.is_file()):
             raise misuse(f"cannot save to {name!r}: not a regular file (use - for stdout)")
-        if not format_name and path.suffix in (".json", ".yaml", ".yml", ".conf", ".py"):
-            raise misuse(f"cannot save to {name}: not an env file's name; choose a --format")
+        if not format_name and path.name.endswith(_OTHER_LANGUAGES):
+            raise misuse(
+                f"cannot save to {name}: ncclauto does not write that kind of file. Name it "
+                "env.sh, or choose a --format"
+            )
         if real.exists():
             real.open("ab").close()
-            _theirs(_text(path), dialect, path)
+            _theirs(_text(path), path)
         tempfile.TemporaryFile(dir=real.parent).close()
     except OSError as error:
         raise misuse(f"cannot save to {name}: {error.strerror}") from None
@@ -62,21 +63,20 @@ def render(report: Report, dialect: Format, before: Mapping[str, str], stale: En
             f"{names} must differ between hosts, which {dialect.consumer} cannot express; use "
             "`ncclauto run` on each node, or ncclauto.configure()"
         )
-    lines = [f"# {line}" for line in _comments(report)] if dialect.comments else []
-    common = dict(changes.env) if dialect.shell else _without_unsets(report, dialect)
+    lines = [block.COMMENT + line for line in _comments(report)] if dialect.comments else []
     if dialect.shell:  # sourcing the file again must take the old answer out of the shell
         gone = {name: old for name, old in stale.items() if name not in changes.names()}
-        common = gone | ({RECORD: None} if gone and not changes else {}) | common
-    if changes.env and not changes.host_env:
-        common |= settings.record({name: common[name] for name in changes.env}, before)
-    lines += _statements(common, dialect)
+        gone |= {RECORD: None} if gone and not changes.env else {}
+        lines += [line + block.UNDOES for line in _statements(gone, dialect)]
+    if common := changes.env if dialect.shell else _without_unsets(report, dialect):
+        lines += _statements(common | settings.record(common, before), dialect)
     if changes.host_env:
-        lines.append('case "$(uname -n)" in')
+        lines.append(block.CASE)
         for host, env in changes.host_env.items():
             own = _statements(env | settings.record(changes.on(host), before), dialect)
             lines.append(f"  {shlex.quote(host)}) {'; '.join(own)} ;;")
-        lines.append("esac")
-    return [BEGIN, *lines, END] if dialect.comments else lines
+        lines.append(block.ESAC)
+    return [block.BEGIN, *lines, block.END] if dialect.comments else lines
 
 
 def _comments(report: Report) -> Iterator[str]:
@@ -127,16 +127,12 @@ def write(where: Target, ours: list[str], keep_old: bool) -> bool:
         old = _text(path) if path.exists() else None
         if old is not None and keep_old:
             return False
-        before, after = _theirs(old or "", dialect, path)
-        names = {name for line in ours if (name := envfile.name_of(line))}
-        if dialect.shell:
-            names |= {line.split()[1] for line in ours if line.startswith("unset ")}
-        if any(envfile.name_of(line) in names for line in after):  # ours must come last to count
+        before, after = _theirs(old or "", path)
+        names = {name for line in ours for name in envfile.names_in(line)}
+        if any(names & envfile.names_in(line) for line in after):  # ours must come last to count
             before, after = before + after, []
         if not dialect.repeats:
-            before = [
-                _SET_ASIDE + line if envfile.name_of(line) in names else line for line in before
-            ]
+            before = [block.SET_ASIDE * bool(names & envfile.names_in(x)) + x for x in before]
         new = "".join(line + "\n" for line in (*before, *ours, *after))
         if new != old:
             files.replace(path, new.encode(errors="surrogateescape"))
@@ -152,35 +148,15 @@ def _text(path: Path) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def _theirs(text: str, dialect: Format, path: Path) -> tuple[list[str], list[str]]:
+def _theirs(text: str, path: Path) -> tuple[list[str], list[str]]:
     """The user's lines, before ours and after them."""
-    lines = [line.removeprefix(_SET_ASIDE) for line in text.removesuffix("\n").split("\n") if text]
-    marks = [
-        (n, line.strip("\ufeff \r"))
-        for n, line in enumerate(lines)
-        if line.strip("\ufeff \r") in (BEGIN, END)
-    ]
-    if marks and [mark for _, mark in marks] != [BEGIN, END]:
-        raise misuse(f"cannot save to {path}: line {marks[-1][0] + 1} has a stray ncclauto marker")
-    start, end = (marks[0][0], marks[1][0] + 1) if marks else (0, len(lines))
-    inside = lines[start:end]
-    # Each recorded value accounts for one line, the last: an earlier twin is the user's.
-    for record in [line for line in inside if envfile.name_of(line) == RECORD]:
-        inside.remove(record)
-        for name, (value, _) in settings.recorded(record.partition("=")[2].strip()).items():
-            own = f"unset {name}" if value is None else dialect.assign(name, value)
-            twins = [n for n, line in enumerate(inside) if line.strip() == own]
-            if twins:
-                del inside[twins[-1]]
-    if not marks:
-        return inside, []
+    lines = text.removesuffix("\n").split("\n") if text else []
+    try:
+        end, kept = block.span(lines).stop, block.theirs(lines)
+    except ValueError as error:
+        raise misuse(f"cannot save to {path}: {error}") from None
     # A line that the user has added or edited between the markers moves out, and is not lost.
-    return lines[:start] + [line for line in inside if _is_foreign(line)], lines[end:]
-
-
-def _is_foreign(line: str) -> bool:
-    ours = r"""\ufeff?(#.*|unset (NCCL|GLOO)\w+|case "\$\(uname -n\)" in|  \S+\) .* ;;|esac)\s*"""
-    return not re.fullmatch(ours, line)
+    return [kept[n] for n in kept if n < end], [kept[n] for n in kept if n >= end]
 
 
 def notes(where: Target, report: Report) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Reports and findings as text, and progress while the trials run."""
 
+import contextlib
 import shlex
 import shutil
 import sys
@@ -56,14 +57,16 @@ def findings(items: Sequence[Finding]) -> Iterator[str]:
             yield from field("", finding.advice)
 
 
-def _name(trial: Trial) -> str:
-    parts = trial.name.split("+")
-    return trial.name if len(trial.name) <= 22 or len(parts) == 1 else f"{len(parts)} remedies"
+def _short(name: str) -> str:
+    parts = name.split("+")
+    if len(name) > 22 and len(parts) > 1:
+        return f"{len(parts)} remedies"
+    return "ib (as is)" if name == "ib" else name
 
 
 def _table(report: Report) -> Iterator[str]:
-    rows = [(_name(trial), trial) for trial in report.trials]
-    rows += [(f"{_name(trial)} (torch)", trial) for trial in report.confirmations]
+    rows = [(_short(trial.name), trial) for trial in report.trials]
+    rows += [(f"{_short(trial.name)}, by torch", trial) for trial in report.confirmations]
     names = max(len("trial"), *(len(name) for name, _ in rows))
     results = max(len("result"), *(len(trial.outcome) for _, trial in rows))
     yield f"{'trial':{names}}  {'result':{results}}     time  detail"
@@ -88,7 +91,9 @@ def describe(report: Report, saved: Sequence[object] = ()) -> Iterator[str]:
         commands = list(_commands(report))
         for number, command in enumerate(commands[:12]):
             yield ("" if number else "Works with:").ljust(_LABEL) + command
-        if not commands:
+        if not commands and any(f.code == "torch-cpu-build" for f in report.findings):
+            yield from field("Works", "NCCL itself does, but this build of torch cannot use it.")
+        elif not commands:
             yield from field("Works", "as it is; nothing needs changing.")
     elif report.ok:
         yield from field("Unverified", "no trial ran to its end; the job may still work.")
@@ -103,7 +108,7 @@ def describe(report: Report, saved: Sequence[object] = ()) -> Iterator[str]:
     if report.trials:
         yield from _scope(report)
     if report.verified:
-        yield from field("Job fails?", "Give its log to `ncclauto explain`.")
+        yield from field("Next", "If the job still fails, give its log to `ncclauto explain`.")
 
 
 def _scope(report: Report) -> Iterator[str]:
@@ -136,17 +141,23 @@ def show(lines: Iterator[str], stream: TextIO) -> None:
     Console(file=stream, soft_wrap=True).print(styled, end="")
 
 
+def say(text: str) -> None:
+    """One line on stderr. A log that cannot be written is no reason to stop."""
+    with contextlib.suppress(OSError):
+        print(f"ncclauto: {text}", file=sys.stderr, flush=True)
+
+
 class Lines(Progress):
     """For a batch log, where a search that waits out a hang must not look like one."""
 
     def started(self, name: str) -> None:
-        self.say(f"trying {name}")
+        self.say(f"trying {_short(name)}")
 
     def finished(self, trial: Trial) -> None:
         self.say(f"{trial.outcome} after {trial.seconds:.1f} s: {trial.detail}")
 
     def say(self, text: str) -> None:
-        print(f"ncclauto: {text}", file=sys.stderr, flush=True)
+        say(text)
 
     def close(self) -> None:
         pass
@@ -163,7 +174,7 @@ class Spinner(Lines):
         self.status.start()
 
     def finished(self, trial: Trial) -> None:
-        self.earlier += f"\n  {_name(trial)}: {trial.outcome} after {trial.seconds:.1f} s"
+        self.earlier += f"\n  {_short(trial.name)}: {trial.outcome} after {trial.seconds:.1f} s"
 
     def say(self, text: str) -> None:
         from rich.text import Text

@@ -11,8 +11,10 @@ from ncclauto.agreement.store import Meeting
 from ncclauto.job import Job
 from ncclauto.options import Options
 from ncclauto.output import envfile
-from ncclauto.report import Env, Trial
+from ncclauto.report import Env, Finding, Trial
 from ncclauto.settings import Changes
+
+_MASK = "CUDA_VISIBLE_DEVICES"
 
 
 class Progress:
@@ -47,8 +49,18 @@ class Call:
 
     @cached_property
     def file(self) -> envfile.EnvFile:
-        path = self.options.env_file
-        return envfile.read(Path(path), environ=self.environ) if path else envfile.EnvFile()
+        if not (path := self.options.env_file):
+            return envfile.EnvFile()
+        # A plain probe tests the file as it stands. Any other call replaces our earlier answer.
+        file = envfile.read(Path(path), environ=self.environ, ours=self.purpose == "probe")
+        mask = self.environ.get(_MASK)
+        if file.changes.pop(_MASK, mask) != mask:
+            message = (
+                f"{path} line {file.lines[_MASK]} was ignored: ncclauto never changes {_MASK}."
+            )
+            advice = "Set it in the shell, to test those GPUs."
+            file.findings.append(Finding("env-file", "warning", message, advice))
+        return file
 
     @cached_property
     def reset(self) -> Env:
@@ -59,9 +71,25 @@ class Call:
     def baseline(self) -> dict[str, str]:
         return settings.applied(self.reset, self.environ)
 
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Where variables come from that are suspects even if neither NCCL's nor gloo's."""
+        lines = {name: f"{self.options.env_file} line {n}" for name, n in self.file.lines.items()}
+        return dict.fromkeys(settings.undo(self.environ), "the environment") | lines
+
+    def restoring(self, changes: Env) -> Env:
+        """Dropping the env file's LD_LIBRARY_PATH must bring back the caller's, not unset it."""
+        return changes | {
+            name: self.environ[name]
+            for name, value in changes.items()
+            if value is None
+            and not variables.is_transport(name)
+            and self.environ.get(name) not in (None, self.file.changes.get(name))
+        }
+
     def accept(self, changes: Changes) -> None:
         """Raise ValueError unless another process may make these changes to our environment."""
         changes.check()
         for name in changes.names():
-            if not variables.is_transport(name) and name not in self.file.changes:
+            if not variables.is_transport(name) and name not in self.sources:
                 raise ValueError(f"{name} is not ours to unset")

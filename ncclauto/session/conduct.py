@@ -33,19 +33,20 @@ def conduct(call: Call) -> Agreed:
     if call.options.disable:
         return Agreed(unverified(call, "disabled", "NCCLAUTO_DISABLE is set"))
     _check_log_dir(call.options.log_dir)
+    participant = Participant(call)
     try:
-        with Participant(call) as participant:
+        with participant:
             participant.warm_up()
             agreed = _take_part(call, participant)
     except OSError as error:
-        if call.job.size > 1:  # the others must not start without us
-            raise failure(
-                "cannot-probe", f"ncclauto could not start its trials: {error}"
-            ) from error
-        return Agreed(unverified(call, "cannot-probe", f"No trial could be started ({error})"))
+        why = f"ncclauto could not start its trials ({error})"
+        # Neither may the others start without us, nor a job whose trials have been failing.
+        if call.job.size > 1 or participant.trial:
+            return Agreed(failure("cannot-probe", f"{why}.").report)
+        return Agreed(unverified(call, "cannot-probe", why))
     if any(finding.code == "usage" for finding in agreed.report.findings):
         raise UsageError(agreed.report)
-    return agreed
+    return replace(agreed, report=replace(agreed.report, env=call.restoring(agreed.report.env)))
 
 
 def unverified(call: Call, code: str, why: str) -> Report:
@@ -130,6 +131,7 @@ def exports(call: Call, agreed: Agreed) -> Env:
         engine=report.engine,
         world_size=report.world_size,
         transports=report.transports,
+        rules=call.options.policy.rules,
         owner=[] if call.purpose == "run" else [os.getpid(), call.job.index, call.job.size],
     )
     return changes | {proof.VARIABLE: record.encode()}

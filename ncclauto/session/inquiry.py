@@ -22,7 +22,9 @@ def inquire(trials: Trials, confirm: bool, saving: bool, remembered: cache.Cache
 
     # Only torch reads the TORCH_* and PYTORCH_* lines of an env file.
     torch_lines = any(not variables.is_transport(n) for n in situation.hosts[0].settings)
-    matters = verdict.fixes or not verdict.ok or saving or torch_lines
+    # A plugin may need libraries that only torch has loaded, such as the CUDA runtime.
+    unloaded = situation.plugins("net") and "plugin" not in verdict.outcome.features
+    matters = verdict.fixes or not verdict.ok or saving or torch_lines or unloaded
     if confirm and matters and not verdict.remembered and not verdict.stopped_by:
         verdict, report = _confirm(trials, verdict, report)
     if trials.engine == "native":
@@ -57,6 +59,8 @@ def _confirm(trials: Trials, native: Verdict, report: Report) -> tuple[Verdict, 
     if outcome.final in ("budget", "blocked"):
         trials.engine = "native"
         return native, report
+    if outcome.final == "stuck":
+        return replace(native, stopped_by=outcome), report
     if outcome.passed == native.ok:
         return native, report
     # The search asks first for the environment as it is, which may just have been tried.
@@ -68,8 +72,7 @@ def _confirm(trials: Trials, native: Verdict, report: Report) -> tuple[Verdict, 
         "engines-disagree",
         "warning",
         f"The native engine {'passed' if native.ok else 'failed'} where torch {said}, so the "
-        "search "
-        "was repeated with torch.",
+        "search was repeated with torch.",
         "Use --engine torch on this machine.",
     )
     record = [*report.trials, *trials.take_record()]
@@ -89,7 +92,7 @@ def _passed(report: Report, verdict: Verdict, causes: list[Finding], trials: Tri
         *report.findings,
         *conclusions.second_thoughts(verdict, situation),
         *conclusions.about_transports(situation, outcome.transports, outcome.network),
-        *conclusions.one_node(changes.names(), situation),
+        *conclusions.one_node(changes.env, situation),
     ]
     if any(finding.severity == "error" for finding in findings):
         return replace(report, findings=findings, transports=outcome.transports)
@@ -123,11 +126,7 @@ def _failed(report: Report, verdict: Verdict, trials: Trials) -> Report:
 
 def _with_suspects(report: Report, verdict: Verdict, trials: Trials) -> Report:
     situation, stop = trials.situation, verdict.stopped_by
-    slow = (
-        [fix for fix in verdict.fixes if fix.large or fix.remedy.cost == "some"]
-        if verdict.ok
-        else []
-    )
+    slow = [f for f in verdict.fixes if verdict.ok and (f.large or f.remedy.cost == "some")]
     if not situation.nodes or verdict.remembered or (report.ok and not slow):
         return report
     if stop and stop.final in ("stuck", "gpu-lost"):  # no further trial may touch that GPU
@@ -141,15 +140,11 @@ def _with_suspects(report: Report, verdict: Verdict, trials: Trials) -> Report:
     report = replace(report, node_trials=trials.take_record())
     if not guilty or trials.out_of_time:
         return report
+    then = " to keep the job's full speed" if report.ok else ", and tell the cluster's staff"
     finding = Finding(
         "suspect-node",
         "warning" if report.ok else "error",
         f"The fault is on {listing(guilty)}: trials of single nodes and pairs fail only there.",
-        f"Leave it out (Slurm: --exclude={','.join(guilty)})"
-        + (
-            " to keep the job's full speed."
-            if report.ok
-            else ", and report it to the cluster's staff."
-        ),
+        f"Leave it out (Slurm: --exclude={','.join(guilty)}){then}.",
     )
     return replace(report, suspects=guilty, findings=[finding, *report.findings])

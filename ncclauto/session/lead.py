@@ -1,5 +1,7 @@
 """Rank 0's decisions: the backend, the engine, whether to probe at all, and the job's report."""
 
+import math
+import time
 from dataclasses import replace
 
 from ncclauto import wire
@@ -78,9 +80,12 @@ class Lead:
         self.report = replace(self.report, world_size=sum(len(s.devices) for s in self.seats))
         if self._inherit(roster, names):
             return
+        start = time.monotonic()
         for name in names:
+            # A search that spends all of the budget would leave the next backend no trial.
+            seconds = (self.policy.budget or math.inf) * (1 if name == names[-1] else 0.75)
             if self.report.ok:
-                self._inquire(roster, name, engine if name == "nccl" else "torch")
+                self._inquire(roster, name, engine if name == "nccl" else "torch", start + seconds)
         self._check_in_time(roster)
 
     def _add(self, finding: Finding) -> None:
@@ -129,13 +134,13 @@ class Lead:
                 held
                 and held.hosts == hosts
                 and {*names} <= {*held.backends}
+                and {*self.policy.rules} <= {*held.rules}
                 and {*seat.host_gpus} <= {*held.gpus}
                 and ("nccl" not in names or held.nccl_lib == member.host.nccl_lib)
                 and (held.world_size > 1 or self.report.world_size == 1)
             ):
                 return False
-        if self.policy.require or not held:  # a proof does not say what was required of it
-            return False
+        assert held is not None
         changes = Changes()
         for name in sorted({name for member in roster.members for name in member.earlier}):
             values = {h: roster.members[i[0]].earlier.get(name) for h, i in roster.on_host.items()}
@@ -151,10 +156,12 @@ class Lead:
         )
         return True
 
-    def _inquire(self, roster: Roster, backend: str, engine: str) -> None:
-        situation = Situation(backend, roster.hosts, self.report.world_size, self.policy)
+    def _inquire(self, roster: Roster, backend: str, engine: str, deadline: float) -> None:
+        beside_nccl = backend == "gloo" and "nccl" in self.report.backend
+        policy = replace(self.policy, require=[]) if beside_nccl else self.policy
+        situation = Situation(backend, roster.hosts, self.report.world_size, policy)
         self.trials = Trials(
-            self.party, self.serve, roster, self.seats, situation, self.call.progress
+            self.party, self.serve, roster, self.seats, situation, self.call.progress, deadline
         )
         self.trials.engine = engine
         confirm = (engine, self.policy.engine) == ("native", "auto") and all(
@@ -179,8 +186,8 @@ class Lead:
         if late and self.report.ok and self.call.exports:
             raise failure(
                 "nccl-already-used",
-                f"The job needs {changes}, but rank {listing(dict.fromkeys(late))} has already "
-                "started NCCL, which reads its settings only once.",
+                f"The job needs {changes}, but rank {listing(dict.fromkeys(late))} has had an "
+                "NCCL group, and NCCL reads its settings only once.",
                 "Call ncclauto before any process group is made, or start the job as "
                 "`ncclauto run -- COMMAND`.",
             )

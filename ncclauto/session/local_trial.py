@@ -23,7 +23,6 @@ _TRIAL_ONLY: Env = {
     # The worker's own pipe. NCCL buffers a log on stdout, and would truncate the job's log file.
     "NCCL_DEBUG_FILE": "/proc/self/fd/2",
     "NCCL_RAS_ENABLE": "0",  # it would listen on the job's port
-    "NCCL_RUNTIME_CONNECT": "0",  # connect every algorithm, not only those that our sizes select
     "NCCL_COMM_ID": None,
     "NCCL_TOPO_DUMP_FILE": None,
     "NCCL_GRAPH_DUMP_FILE": None,
@@ -31,6 +30,8 @@ _TRIAL_ONLY: Env = {
     "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": None,
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
+# Connect every algorithm, not only those that our sizes select, unless the user has said otherwise.
+_EAGER: Env = {"NCCL_RUNTIME_CONNECT": "0"}
 
 
 @dataclass
@@ -71,21 +72,22 @@ class LocalTrial:
     def end(self, party: Party) -> Outcome:
         stuck = self.runner.stop(party.patience / 2, party.tick)
         workers = sorted(self.runner.workers.values(), key=lambda w: w.id not in self.failed)
-        if folder := self.call.options.log_dir:
-            for worker in workers:
-                name = (
-                    f"{party.number:03}-{self.plan.name[:80]}.{self.part.host}.rank{worker.id}.log"
-                )
-                ending = (
-                    f"\nncclauto: {worker.result or 'stopped'} in {worker.stage} {worker.detail}\n"
-                )
-                with contextlib.suppress(OSError):  # a full disk must not end the search
-                    Path(folder, name.replace("/", "_")).write_text(
-                        worker.log + ending + "".join(f"  in {f}\n" for f in worker.frames), "utf-8"
-                    )
         parts = [outcomes.of_worker(worker, self.plan.backend) for worker in workers]
+        for worker, part in zip(workers, parts, strict=True):
+            self._keep_log(party.number, worker, part)
         outcome = outcomes.merge(parts) if parts else Outcome()
         return replace(outcome, host=self.part.host, stuck=stuck)
+
+    def _keep_log(self, number: int, worker: Worker, outcome: Outcome) -> None:
+        if not (folder := self.call.options.log_dir):
+            return
+        name = f"{number:03}-{self.plan.name[:80]}.{self.part.host}.rank{worker.id}.log"
+        ending = f"The trial failed. {outcome.detail}"
+        if outcome.passed:
+            ending = "This rank passed." if worker.result else f"Stopped in {worker.stage}."
+        text = "\n".join([worker.log, ending, *(f"  in {frame}" for frame in worker.frames), ""])
+        with contextlib.suppress(OSError):  # a full disk must not end the search
+            Path(folder, name.replace("/", "_")).write_text(text, "utf-8")
 
     def _tasks(self, party: Party, library: str) -> list[dict[str, Any]]:
         env: Env = {k: v for k, v in self.environ.items() if variables.is_transport(k)}
@@ -99,7 +101,7 @@ class LocalTrial:
             "backend": self.plan.backend,
             "library": library,
             "world": self.part.world_size,
-            "env": env | _TRIAL_ONLY,
+            "env": _EAGER | env | _TRIAL_ONLY,
             "store": store,
             "prefix": f"{prefix}/trial/{party.number}/{self.part.team}",
         }
@@ -114,9 +116,14 @@ class LocalTrial:
             seconds = self.plan.timeout
         elif "all-reduce" not in worker.stage:  # send/receive makes connections of its own
             seconds = 120 + ranks / 4
-        elif worker.log.count(" via NET/") > worker.log.count(" via NET/Socket"):
+        elif self._may_wait_for_rdma(worker.log):
             seconds = 45 + ranks / 32  # InfiniBand reports a dead path after 30 s of retries
         else:
             seconds = 10 + ranks / 32
         # Waiting for rank 0's id spans up to three of its stages.
         return seconds * self.plan.stretch * (3 if worker.stage == "wait" else 1)
+
+    def _may_wait_for_rdma(self, log: str) -> bool:
+        """A rank whose own links are all P2P still waits for those that cross to other nodes."""
+        networked = self.part.nodes > 1 or " via NET/" in log
+        return networked and log.count("Using network ") > log.count("Using network Socket")

@@ -63,6 +63,7 @@ class Part:
     world_size: int
     devices: list[int]
     store_host: str
+    nodes: int = 1
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,7 @@ class Participant:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.party: Party | None = None
-        lines = {name: f"{call.options.env_file} line {n}" for name, n in call.file.lines.items()}
-        self.host = facts.inspect(call.baseline, lines)
+        self.host = facts.inspect(call.baseline, call.sources)
         if call.options.nccl_lib:
             self.host = replace(self.host, nccl_lib=call.options.nccl_lib)
         self.asked_drivers = False
@@ -135,7 +134,9 @@ class Participant:
         self.call.accept(plan.changes)
         if plan.engine not in ("native", "torch") or not re.fullmatch(r"[\w+-]+", plan.name):
             raise ValueError("not a trial")
-        environ = settings.applied(plan.changes.on(mine.host), self.call.baseline)
+        environ = settings.applied(
+            self.call.restoring(plan.changes.on(mine.host)), self.call.baseline
+        )
         runner = self.runner(plan.engine, environ)
         runner.wait_ready(self.tick)
         return LocalTrial(plan, mine, environ, runner, self.call)

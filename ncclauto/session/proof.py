@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ncclauto import variables, wire
-from ncclauto.host.facts import digest, identity
+from ncclauto.host.facts import conf_lines, digest, identity
+from ncclauto.host.libraries import find_plugins
 
 VARIABLE = "NCCLAUTO_VERIFIED"
 
 
 @dataclass(frozen=True)
 class Proof:
-    here: str  # this host, and the settings that passed
+    here: str  # this host, and the settings and plugins that passed
     hosts: str
     gpus: list[str]
     nccl_lib: str
@@ -21,6 +22,7 @@ class Proof:
     engine: str
     world_size: int
     transports: list[str]
+    rules: list[str]  # the keep, skip and require that it honoured
     owner: list[int]  # pid, rank and world size, when a rank's own process made it
 
     def encode(self) -> str:
@@ -32,7 +34,8 @@ def here(environ: Mapping[str, str]) -> str:
     names = [
         name for name in environ if variables.is_transport(name) and variables.is_suspect(name)
     ]
-    return digest(identity(environ), sorted((name, environ[name]) for name in names))
+    values = sorted((name, environ[name]) for name in names)
+    return digest(identity(environ), values, conf_lines(environ), find_plugins(environ))
 
 
 def hosts(names: Iterable[str]) -> str:

@@ -75,8 +75,7 @@ class Roster:
             elif asked not in (None, len(members)):
                 raise misuse(
                     f"nproc is {asked}, but the launcher started {counted(len(members), 'rank')} "
-                    "on "
-                    f"{name}; leave it out"
+                    f"on {name}; leave it out"
                 )
             else:
                 devices = [[_device(m, members, place)] for place, m in enumerate(members)]
@@ -124,8 +123,7 @@ class Roster:
                     "warning" if name in variables.MUST_AGREE else "info",
                     f"The ranks differ in {name}: {difference}."
                     + (" All now follow rank 0." if aligned else ""),
-                    "Set it alike everywhere. Open MPI passes a variable to other hosts only with "
-                    "-x.",
+                    "Set it alike everywhere. Open MPI passes it to other hosts only with -x.",
                 )
         ours = vars(self.members[0].policy)
         differing = [

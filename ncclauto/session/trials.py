@@ -1,6 +1,5 @@
 """Rank 0's side of a trial: orders it on all participants, and merges what they saw."""
 
-import math
 import time
 from dataclasses import replace
 
@@ -30,13 +29,14 @@ class Trials:
         seats: list[Seat],
         situation: Situation,
         progress: Progress,
+        deadline: float,
     ) -> None:
         self.party, self.serve, self.roster, self.seats = party, serve, roster, seats
         self.situation, self.progress = situation, progress
         self.interfaces = Interfaces(party, serve, roster, situation.backend)
         self.aligned = roster.aligned if situation.backend == "nccl" else Changes()
         self.engine = ""
-        self.deadline = time.monotonic() + (situation.policy.budget or math.inf)
+        self.deadline = deadline
         self.record: list[Trial] = []
         self.prepared: object = None
         self.devices_opened = False
@@ -119,21 +119,18 @@ class Trials:
             rank = 0
             for index in crew:
                 seat = self.seats[index]
-                parts[index] = Part(seat.host, number, rank, size, seat.devices, store_host)
+                parts[index] = Part(
+                    seat.host, number, rank, size, seat.devices, store_host, len(team)
+                )
                 rank += len(seat.devices)
         return parts
 
     def _judge(self, outcome: Outcome) -> Outcome:
         """Mark the failures after which another trial would be pointless or harmful."""
-        opened, self.devices_opened = (
-            self.devices_opened,
-            self.devices_opened or outcome.phase > DEVICE,
-        )
-        kind = (
-            outcome.clue.signature.kind
-            if outcome.clue and outcome.result == "error"
-            else "transport"
-        )
+        opened = self.devices_opened
+        self.devices_opened |= outcome.phase > DEVICE
+        clue = outcome.clue if outcome.result == "error" else None
+        kind = clue.signature.kind if clue else "transport"
         if outcome.stuck:
             return replace(
                 outcome, result="hang" if outcome.passed else outcome.result, final="stuck"
@@ -149,7 +146,8 @@ class Trials:
         return outcome if kind == "transport" else replace(outcome, final="elsewhere")
 
     def _note(self, name: str, fixes: Fixes, outcome: Outcome, seconds: float) -> Trial:
-        detail = ", ".join(outcome.transports) if outcome.passed else outcome.detail
+        used = ", ".join(outcome.transports) or "no data moved between ranks"
+        detail = used if outcome.passed else outcome.detail
         if self.situation.nodes and not outcome.passed:
             detail = f"{outcome.host}, {detail}"
         changes = self.changes(fixes)

@@ -66,16 +66,9 @@ class Runner:
         self.channel, theirs = socket.socketpair()
         package = str(Path(__file__).parents[2])
         with theirs:
+            arguments = (engine, str(theirs.fileno()), *map(str, sys.path), package)
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    engine,
-                    str(theirs.fileno()),
-                    *map(str, sys.path),
-                    package,
-                ],
+                [sys.executable, "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -149,9 +142,9 @@ class Runner:
         with contextlib.suppress(OSError):  # `_receive` will find the helper dead
             self.channel.sendall(json.dumps(order).encode() + b"\n", socket.MSG_NOSIGNAL)
 
-    def _receive(self, stopping: bool = False) -> bool:
+    def _receive(self, stopping: bool = False) -> None:
         if self.broken:
-            return False
+            return
         output = self.process.stdout
         assert output is not None
         poller = select.poll()  # select() fails in a process with many open files
@@ -160,9 +153,9 @@ class Runner:
         ready = dict(poller.poll(5))
         if output.fileno() in ready and (text := output.read(1 << 16)):
             self.itself.add_log(text.decode(errors="replace"))
-            return True
+            return
         if self.channel.fileno() not in ready:
-            return False
+            return
         try:
             data = self.channel.recv(1 << 20)
         except ConnectionError:
@@ -174,7 +167,6 @@ class Runner:
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
             self._take(json.loads(line), stopping)
-        return bool(data)
 
     def _take(self, event: dict[str, Any], stopping: bool) -> None:
         self.ready = True

@@ -68,7 +68,6 @@ def _nvml() -> dict[str, Any]:
         return False
 
     def describe(index: int, handle: object) -> dict[str, Any]:
-        memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
         processes = optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         return {
             "index": index,
@@ -77,8 +76,6 @@ def _nvml() -> dict[str, Any]:
             "exclusive": bool(optional(nvml.nvmlDeviceGetComputeMode, handle)),
             "mig": bool((optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]),
             "nvlink": nvlink(handle),
-            "free_mib": memory.free >> 20 if memory else None,
-            "total_mib": memory.total >> 20 if memory else None,
             "pids": [process.pid for process in processes][:16],
         }
 

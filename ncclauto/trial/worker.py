@@ -153,6 +153,7 @@ def _report_crashes(emit: Callable[..., None]) -> object:
 
     backtrace()  # the first call loads libgcc, which a signal handler must not do
     handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(crashed)
-    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
+    # Not SIGABRT: glibc raises it with the allocator locked, and a handler in Python would hang.
+    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
         libc.signal(int(number), handler)
     return handler

@@ -1,4 +1,4 @@
-/* Shared by the stand-in libraries. machine.py describes the SIM_* variables. */
+/* Shared by the stand-in libraries. __init__.py describes the SIM_* variables. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>

@@ -1,0 +1,55 @@
+"""Which lines of an env file are ncclauto's, and which are the user's.
+
+Ours lie between two marker comments, and a user may write there too. So our comments have a prefix,
+and the `RECORD` line lists our settings, which is all that a format without comments has.
+"""
+
+import re
+
+from ncclauto import settings
+from ncclauto.output.formats import FORMATS
+
+BEGIN, END = "# >>> ncclauto >>>", "# <<< ncclauto <<<"
+COMMENT = "## "
+UNDOES = "  # undoes ncclauto's earlier answer"
+SET_ASIDE = "# replaced by ncclauto: "
+CASE, ESAC = 'case "$(uname -n)" in', "esac"
+ARM = re.compile(r"\s*'?(\S+?)'?\) (.*) ;;\s*")
+
+
+def span(lines: list[str]) -> range:
+    """The marked lines; all of them where there is no marker. Raises ValueError for a stray one."""
+    marks = [(n, mark) for n, line in enumerate(lines) if (mark := _bare(line)) in (BEGIN, END)]
+    if marks and [mark for _, mark in marks] != [BEGIN, END]:
+        raise ValueError(f"line {marks[-1][0] + 1} has a stray ncclauto marker")
+    return range(marks[0][0], marks[1][0] + 1) if marks else range(len(lines))
+
+
+def theirs(lines: list[str]) -> dict[int, str]:
+    """The user's lines by their index, as they were before we set any aside."""
+    kept = {n: line.removeprefix(SET_ASIDE) for n, line in enumerate(lines)}
+    inside = {n: _bare(lines[n]) for n in span(lines)}
+    marked = BEGIN in inside.values()
+    for n, line in inside.items():
+        if record := re.fullmatch(rf"(?:export |-x )?{settings.RECORD}=(.*)", line):
+            del kept[n]
+            # Each recorded value accounts for one line, the last: an earlier twin is the user's.
+            for name, (value, _) in settings.recorded(record[1]).items():
+                own = _spellings(name, value)
+                kept.pop(max((m for m in inside if m < n and inside[m] in own), default=-1), None)
+        elif marked and _is_frame(line):
+            del kept[n]
+    return kept
+
+
+def _spellings(name: str, value: str | None) -> list[str]:
+    return [f"unset {name}"] if value is None else [f.assign(name, value) for f in FORMATS.values()]
+
+
+def _is_frame(line: str) -> bool:
+    prose = line.startswith(COMMENT) or line.endswith(UNDOES)
+    return prose or line in (BEGIN, END, CASE, ESAC) or bool(ARM.fullmatch(line))
+
+
+def _bare(line: str) -> str:
+    return line.strip("\ufeff \r")
