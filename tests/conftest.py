@@ -11,7 +11,7 @@ import pytest
 
 import cluster as clusters
 import sim
-from support import Shell
+from support import ROOT, Shell
 
 _NEW_NETWORK = 0x40000000
 _SET_FLAGS = 0x8914
@@ -53,6 +53,7 @@ def isolated(private_network):
 @pytest.fixture
 def shell(tmp_path):
     shell = Shell(tmp_path)
+    shell.env["PYTHONPATH"] = str(ROOT / "tests/startup")
     yield shell
     shell.close()
 

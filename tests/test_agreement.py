@@ -169,5 +169,5 @@ def test_store_calls_per_rank_do_not_grow_with_the_job(shell):
     assert large["agreed"] == 512 and large["env"] == {"NCCL_IB_DISABLE": "1"}
     # How often a rank polls depends on timing. Sixteen times the ranks must stay far from 16 times.
     assert large["writes_per_rank"] <= small["writes_per_rank"] + 4
-    assert large["calls_per_rank"] <= 3 * small["calls_per_rank"]
+    assert large["calls_per_rank"] <= 2 * small["calls_per_rank"]
     assert large["bytes_per_rank"] < 8000 and large["report_bytes"] < 8000

@@ -132,7 +132,7 @@ def test_lines_that_point_to_a_cause(line, code):
     first = read(line + "\n")[0]
     assert first.code == code
     assert any(" ".join(part.split()) in first.message for part in line.split("\n") if part)
-    assert any(sign in first.advice for sign in ("`", "NCCL_", "GLOO_"))
+    assert any(sign in first.advice for sign in ("`", "NCCL_", "GLOO_", "CUDA_"))
 
 
 def test_a_healthy_log_raises_no_alarm():

@@ -273,7 +273,8 @@ def test_mp_spawn_with_explicit_arguments(shell, port, how):
             dist.destroy_process_group()
 
         if __name__ == "__main__":
-            torch.multiprocessing.start_processes(work, (sys.argv[1], int(sys.argv[2])), 2)
+            how, port = sys.argv[1], int(sys.argv[2])
+            torch.multiprocessing.start_processes(work, (how, port), 2, start_method="spawn" if how == "tcp" else "fork")
         """,
         how,
         port,

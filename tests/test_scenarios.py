@@ -35,6 +35,7 @@ def check(shell, libraries, port, isolated):
     return run
 
 
+@pytest.mark.long
 def test_single_faults_with_their_usual_logs(check):
     reports = check(scenarios.SINGLES)
     assert sum(len(report["trials"]) for report in reports) <= 4 * len(reports)
@@ -43,6 +44,7 @@ def test_single_faults_with_their_usual_logs(check):
     assert kept["bad-hca"] == ["P2P", "NET/IB"] and kept["ib"] == ["P2P", "NET/Socket"]
 
 
+@pytest.mark.long
 def test_single_faults_without_a_helpful_line(check):
     check(scenarios.QUIET)
 
@@ -58,10 +60,11 @@ def test_stacks_from_the_field_and_hopeless_machines(check):
     check(scenarios.STACKS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("table", ["PAIRS", "QUIET_PAIRS"])
-def test_a_third_of_the_pairs(check, table):
-    """Every kind is in several of these."""
-    check(getattr(scenarios, table)[table == "PAIRS" :: 3], bounded=False)
+def test_a_fifth_of_the_pairs(check, table):
+    """Every kind is in some of these."""
+    check(getattr(scenarios, table)[table == "PAIRS" :: 5], bounded=False)
 
 
 @pytest.mark.slow

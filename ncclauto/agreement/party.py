@@ -86,6 +86,8 @@ class Leader(Party):
         self.heard: dict[int, float] = {}  # the followers that are with us
         self.replies: dict[int, Any] = {}
         self.news: dict[str, str] = {}
+        # Who needs each note, where not all do. Otherwise a rank would read every team's.
+        self.readers: Mapping[str, list[int]] = {}
         self.absent = ""
         self.watching = False
         self.checked = time.monotonic()
@@ -153,9 +155,9 @@ class Leader(Party):
             except (KeyError, ValueError) as error:
                 raise garbled(error) from None
         now = time.monotonic()
-        if self.news or now > self.last_sent + self.patience / 4:
-            self._send({"notes": self.news, "number": self.number})
-            self.news = {}
+        # Every rank reads every letter, so a large job's news goes out in batches.
+        if now > self.last_sent + (self.job.size / 4000 if self.news else self.patience / 4):
+            self._send_news()
         if self.mailbox.error:
             reason = str(self.mailbox.error).partition("\n")[0][:300]
             raise failure(
@@ -167,6 +169,15 @@ class Leader(Party):
             self.checked = now
             if silent := [i for i, when in self.heard.items() if now > when + self.patience]:
                 raise self._lost(silent, f"stopped answering for {self.patience:g} s")
+
+    def _send_news(self) -> None:
+        personal: dict[int, dict[str, str]] = {}
+        for key in self.news.keys() & self.readers.keys():
+            value = self.news.pop(key)
+            for index in self.readers[key]:
+                personal.setdefault(index, {})[key] = value
+        self._send({"notes": self.news, "number": self.number}, personal)
+        self.news = {}
 
     def _read(self, letter: Letter) -> None:
         index = wire.load(int, letter["from"])
@@ -277,7 +288,8 @@ class Follower(Party):
             elif "absent" in letter:
                 self.absent = wire.load(str, letter["absent"])
             elif letter["number"] == self.number:
-                self.notes |= wire.load(dict[str, str], letter["notes"])
+                for notes in (letter["notes"], letter.get("part") or {}):
+                    self.notes |= wire.load(dict[str, str], notes)
         now = time.monotonic()
         leader = f"{self.job.noun.capitalize()} 0"
         # Rank 0's own deadline gives all the same error, so ours comes a little later.

@@ -54,10 +54,15 @@ def _lead(pattern: str) -> str:
 
 def scan(text: str, signatures: Iterable[Signature]) -> Iterator[Match]:
     """The first match of each signature. Lines may run together, so nothing is anchored."""
+    words = " ".join(set(text.split()))  # far shorter than a log, which repeats itself
     for signature in signatures:
         quoted = [rf"SIGSEGV in [\w.-]*?(?:{signature.libraries})"] if signature.libraries else []
-        hits = [hit for pattern in (*signature.patterns, *quoted) if (hit := _first(text, pattern))]
-        if hits:
+        possible = [
+            pattern
+            for pattern in (*signature.patterns, *quoted)
+            if all(word in words for word in _lead(pattern).split())
+        ]
+        if hits := [hit for pattern in possible if (hit := _first(text, pattern))]:
             first = min(hits, key=re.Match.start)
             yield Match(signature, first.start(), _line(text, first))
 

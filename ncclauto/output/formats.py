@@ -109,4 +109,5 @@ def by_name(path: Path) -> Format | None:
 
 
 def trap(dialect: Format, line: str) -> str | None:
+    line = line if len(line) < 1000 else line[:500] + line[-500:]  # some patterns are quadratic
     return next((what for pattern, what in dialect.traps if re.search(pattern, line)), None)

@@ -11,6 +11,8 @@ from ncclauto.search import Memory, Verdict, search
 from ncclauto.session.trials import Trials
 from ncclauto.trial.worker import LARGEST
 
+_MOST_NODE_TRIALS = 8
+
 
 def inquire(trials: Trials, confirm: bool, saving: bool, remembered: cache.Cache | None) -> Report:
     """With `confirm`, torch has the last word on whatever the native engine finds."""
@@ -137,7 +139,9 @@ def _with_suspects(report: Report, verdict: Verdict, trials: Trials) -> Report:
     guilty = suspects.find(
         [host.name for host in situation.hosts], partial(trials.run_teams, failing)
     )
-    report = replace(report, node_trials=trials.take_record())
+    # Every rank reads the report from the store, so it must not grow with the job.
+    record = sorted(trials.take_record(), key=lambda t: {*guilty}.isdisjoint(t.name.split("+")))
+    report = replace(report, node_trials=record[:_MOST_NODE_TRIALS])
     if not guilty or trials.out_of_time:
         return report
     then = " to keep the job's full speed" if report.ok else ", and tell the cluster's staff"

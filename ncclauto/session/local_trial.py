@@ -13,7 +13,7 @@ from ncclauto.diagnosis import outcome as outcomes
 from ncclauto.diagnosis.outcome import Outcome
 from ncclauto.report import Env
 from ncclauto.session.call import Call
-from ncclauto.session.messages import Part, Plan
+from ncclauto.session.messages import Part, Plan, notes
 from ncclauto.trial.runner import Runner, Worker
 
 _TRIAL_ONLY: Env = {
@@ -48,7 +48,7 @@ class LocalTrial:
 
         The workers stay until `end`, because peers may still be reading from them.
         """
-        seed_key, stop_key = f"seed/{self.part.team}", f"stop/{self.part.team}"
+        seed_key, stop_key = notes(self.part.team)
         limit = time.monotonic() + (math.inf if self.plan.limit is None else self.plan.limit)
         self.runner.start(self._tasks(party, library), self._deadline)
         posted = shared = False

@@ -73,3 +73,8 @@ class Dial:
     host: str
     ips: list[str]
     ports: list[int] = field(default_factory=list)
+
+
+def notes(team: int) -> tuple[str, str]:
+    """The keys under which a team shares NCCL's id, and who failed first."""
+    return f"seed/{team}", f"stop/{team}"

@@ -12,7 +12,7 @@ from ncclauto.report import Trial
 from ncclauto.search import Fixes
 from ncclauto.session.call import Progress
 from ncclauto.session.interfaces import Interfaces
-from ncclauto.session.messages import Part, Plan, Seat
+from ncclauto.session.messages import Part, Plan, Seat, notes
 from ncclauto.session.roster import Roster
 from ncclauto.settings import Changes
 from ncclauto.suspects import Team
@@ -87,10 +87,12 @@ class Trials:
         if start_up != self.prepared:
             self.prepared = start_up
             self.party.ask(self.serve, "prepare", plan, parts)
+        side_by_side = crews if len(crews) > 1 else []
+        self.party.readers = {key: crew for n, crew in enumerate(side_by_side) for key in notes(n)}
         start = time.monotonic()
         limit = self.deadline - start if policy.budget else None
         self.party.ask(self.serve, "run", replace(plan, limit=limit), parts)
-        first = {self.party.notes.get(f"stop/{team}") for team in range(len(teams))}
+        first = {self.party.notes.get(notes(team)[1]) for team in range(len(teams))}
         replies = self.party.ask(self.serve, "end", None)
         try:
             results = [

@@ -97,6 +97,6 @@ result = {
     "calls_per_rank": sorted(calls[n] for n in range(1, SIZE))[SIZE // 2],
     "writes_per_rank": sorted(writes.values())[SIZE // 2],
     "bytes_per_rank": max(sizes.values()),
-    "report_bytes": len(json.dumps([verdicts[0]["trials"], verdicts[0]["findings"]])),
+    "report_bytes": len(json.dumps(verdicts[0])),
 }
 print(json.dumps(result))
