@@ -22,14 +22,12 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := {*arguments.names} - {*MEASURES}:
         parser.error(f"no such measure: {', '.join(unknown)}")
-    if (
-        ctypes.CDLL(None).unshare(_NEW_NETWORK) == 0
-    ):  # where rights allow: only loopback, and no DNS
+    # Where rights allow: only loopback, and no DNS.
+    if ctypes.CDLL(None).unshare(_NEW_NETWORK) == 0:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
-    print(
-        f"{os.cpu_count()} cores, Python {platform.python_version()}, median of {arguments.runs}\n"
-    )
+    python = platform.python_version()
+    print(f"{os.cpu_count()} cores, Python {python}, median of {arguments.runs}\n")
     print("| Measure | Runs on | Ours | Baseline | Ratio | Goal |\n|---|---|---|---|---|---|")
     missed = False
     with tempfile.TemporaryDirectory() as folder:

@@ -37,6 +37,7 @@ RELAUNCH = f"""
 import datetime, torch, torch.distributed as dist
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds={DEADLINE}))
 dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
 """
 
 
@@ -102,9 +103,8 @@ def verbs_search(bench: Bench) -> Pair:
 
 
 def configure(bench: Bench) -> Pair:
-    return bench.torchrun(4, "configure", bench.machine()), bench.torchrun(
-        4, "plain", bench.machine()
-    )
+    env = bench.machine()
+    return bench.torchrun(4, "configure", env), bench.torchrun(4, "plain", env)
 
 
 def init_distributed(bench: Bench) -> Pair:

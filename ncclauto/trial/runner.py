@@ -65,10 +65,11 @@ class Runner:
     def __init__(self, engine: str, environ: Mapping[str, str]) -> None:
         self.channel, theirs = socket.socketpair()
         package = str(Path(__file__).parents[2])
+        flags = ["-S"] * (engine == "native")  # only torch may need what .pth files set up
         with theirs:
             arguments = (engine, str(theirs.fileno()), *map(str, sys.path), package)
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *arguments],
+                [sys.executable, *flags, "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
