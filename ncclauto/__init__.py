@@ -4,6 +4,7 @@ Call `init_distributed()` in place of `torch.distributed.init_process_group()`, 
 before a framework that makes its own group.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,14 @@ def __getattr__(name: str) -> object:
     # Trial workers import this package too, and must stay small.
     if name not in __all__:
         raise AttributeError(f"module 'ncclauto' has no attribute {name!r}")
-    return getattr(import_module("ncclauto.api" if name.islower() else "ncclauto.report"), name)
+    # Defining our classes would set off a collection of torch's objects, which takes longer still.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(import_module("ncclauto.api" if name.islower() else "ncclauto.report"), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

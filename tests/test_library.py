@@ -18,10 +18,10 @@ def torchrun(shell, port, ranks, *script, env=None):
 
 def test_import_loads_no_torch_and_changes_nothing(shell):
     shell.python("""
-        import logging, os, signal, sys, threading
+        import gc, logging, os, signal, sys, threading
         def state():
             handlers = [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)]
-            return dict(os.environ), handlers, logging.root.handlers[:], threading.active_count()
+            return dict(os.environ), handlers, logging.root.handlers[:], threading.active_count(), gc.isenabled()
         before = state()
         from ncclauto import *
         assert issubclass(UsageError, Error) and callable(init_distributed)

@@ -5,10 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from ncclauto.diagnosis.outcome import transports
+from ncclauto.host.libraries import locate
 from ncclauto.trial import abi
 
 from support import DATA, ROOT, codes
@@ -100,6 +102,11 @@ SAME_LIBRARY = """
     loaded = {line.split()[-1] for line in open("/proc/self/maps") if "/libnccl.so" in line}
     assert loaded == {json.loads(doctor.stdout)["host"]["NCCL"].split()[-1]}, (loaded, doctor)
 """
+
+
+def test_a_library_is_found_in_the_loaders_cache():
+    loaded = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert locate("libc.so.6", {})[0] in loaded
 
 
 def test_torchs_rpath_wins_over_ld_library_path(shell, machine, libraries):

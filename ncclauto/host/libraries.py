@@ -95,14 +95,14 @@ def locate(name: str, environ: Mapping[str, str], runpath: Iterable[str] = ()) -
     if "/" in name:
         return _existing([name])
     try:
-        cache = Path("/etc/ld.so.cache").read_bytes().split(b"\0")
+        cache = Path("/etc/ld.so.cache").read_bytes()
     except OSError:
-        cache = []
-    ending = os.fsencode("/" + name)
+        cache = b""
+    ends = [hit.end() - 1 for hit in re.finditer(re.escape(os.fsencode(f"/{name}\0")), cache)]
     return _existing(
         [
             *(os.path.join(folder, name) for folder in [*library_path(environ), *runpath]),
-            *(os.fsdecode(path) for path in cache if path.endswith(ending)),
+            *(os.fsdecode(cache[cache.rfind(b"\0", 0, end) + 1 : end]) for end in ends),
             *(os.path.join(folder, name) for folder in ("/usr/lib64", "/usr/lib")),
         ]
     )
