@@ -38,7 +38,7 @@ def probe(arguments: Namespace) -> int:
     saved = []
     for target in targets if report.ok and agreed.seat.local_rank == 0 else ():
         try:
-            stale = settings.undo(call.environ) if report.verified else {}
+            stale = call.stale if report.verified else {}
             lines = save.render(report, target.format, call.baseline, stale)
             if target.path is None:
                 sys.stdout.write("".join(line + "\n" for line in lines))
@@ -161,7 +161,7 @@ def _tell_follower(report: Report) -> None:
 def _about_inputs(call: Call, report: Report) -> list[Finding]:
     findings = []
     changed = settings.Changes(report.env, report.host_env).names()
-    if report.verified and (stale := [n for n in settings.undo(call.environ) if n not in changed]):
+    if report.verified and (stale := [n for n in call.stale if n not in changed]):
         message = f"This shell still has ncclauto's earlier {listing(stale)}, no longer needed."
         advice = "Save to env.sh and source it again, or start a new shell."
         findings.append(Finding("old-remedy", "warning", message, advice))

@@ -1,6 +1,7 @@
 """Saving results, read back by each real consumer, and reading the user's own files."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -176,6 +177,29 @@ def test_one_file_may_be_tested_and_saved_to(shell, machine):
     for _ in range(2):
         shell.probe("--env-file", "env.sh", "--save", "env.sh", env=machine("verbs=crash"))
         assert envfile.read(shell.folder / "env.sh").values["NCCL_IB_DISABLE"] == "1"
+
+
+def test_undoing_an_old_answer_never_overrides_the_users_line(shell, machine):
+    script = """
+        echo 'export NCCL_SOCKET_IFNAME=eth9' >env.sh; . ./env.sh
+        ncclauto probe --save env.sh >&2; . ./env.sh; sed -i 1s/eth9/lo/ env.sh
+        ncclauto probe --env-file env.sh --save env.sh >&2; . ./env.sh; echo $NCCL_SOCKET_IFNAME
+    """
+    assert shell.run("sh", "-ec", script, env=machine()).out == "lo\n"
+
+
+def test_without_a_new_answer_the_files_old_one_stands(shell, machine):
+    write(shell.folder / "job.env", {"NCCL_IB_DISABLE": "1"})
+    command = ("--env-file", "job.env", "printenv", "NCCL_IB_DISABLE")
+    assert shell.run("ncclauto", "run", *command, env=machine(memory_full=1)).out == "1\n"
+
+
+def test_our_lines_stay_ours_when_a_formatter_quotes_them(tmp_path):
+    path = tmp_path / "job.env"
+    write(path, {"NCCL_IB_DISABLE": "1"})
+    path.write_text(re.sub(r"(?m)^(\w+)=(.*)", r'\1="\2"', path.read_text()))
+    write(path, {})
+    assert "NCCL" not in path.read_text()
 
 
 def test_a_file_cannot_move_the_job_to_other_gpus(shell, machine):

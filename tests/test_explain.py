@@ -96,6 +96,12 @@ OTHER_FORMATS = [
     ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG ***", "node-failure"),
     ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
     ("slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "time-limit"),
+    ("[rank: 1] Child process with PID 123 terminated with code -11.", "segfault"),
+    ("pdsh@n0: n1: ssh exited with exit code 255", "unknown"),
+    ("srun: error: n1: task 0: Illegal instruction (core dumped)", "unknown"),
+    ("MPI_ABORT was invoked on rank 1", "unknown"),
+    ("Traceback (most recent call last):\nRuntimeError: Socket Timeout", "rendezvous-timeout"),
+    ("*** JOB 7 ON n0 CANCELLED AT 2026 DUE TO TIME LIMIT ***\nsrun: error: n1: task 0: Killed", "time-limit"),
     ("SignalException: Process 7 got signal: 1", "hang-up"),
     ("ValueError: Expected 'True' or 'False' at index 2 in ConfigTokenizer but got 'true'", "alloc-conf"),
 ]  # fmt: skip
@@ -116,6 +122,7 @@ n0:7:7 [0] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remo
 [rank0]: torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1970, remote process exited or there was a network error
 [rank2]: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)
 """
+TRACEBACK = "Traceback (most recent call last):\n"
 ENDING = "failed (exitcode: -6) local_rank: 0\ntorch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n"
 CAUSE = (
     "n1:9:9 [3] misc/shmutils.cc:87 NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9 bytes\n"
@@ -132,7 +139,7 @@ def test_lines_that_point_to_a_cause(line, code):
     first = read(line + "\n")[0]
     assert first.code == code
     assert any(" ".join(part.split()) in first.message for part in line.split("\n") if part)
-    assert any(sign in first.advice for sign in ("`", "NCCL_", "GLOO_", "CUDA_"))
+    assert any(sign in first.advice for sign in ("`", "NCCL_", "GLOO_", "CUDA_", "MASTER_"))
 
 
 def test_a_healthy_log_raises_no_alarm():
@@ -164,30 +171,55 @@ def test_retries_that_never_end_are_the_hang():
 
 
 @pytest.mark.parametrize(
-    "after", ["srun: Job step 4242.0 aborted", "Fetching: 5/5 [00:01, 4.1it/s]"]
+    "after",
+    [
+        "srun: Job step 4242.0 aborted\n" * 20,
+        "wandb:   eval/loss 0.53\n" * 20,
+        "    loss = 0.01 * model(x)\nNamespace(z_loss=0.001, save_step=500)\nEpoch 0:   0%| 0/100\n",
+    ],
+    ids=["slurm", "wandb", "source"],
 )
 def test_what_only_looks_like_training(after):
-    first = read(CAUSE + f"{after}\n" * 9)[0]
-    assert (first.code, first.severity) == ("shm-full", "error")
+    first = read(CAUSE + after)[0]
+    assert (first.code, first.severity) == ("shm-full", "error") and "begun" not in first.message
 
 
 def test_an_error_that_training_went_on_after():
-    caught = (
-        "Traceback (most recent call last):\nRuntimeError: CUDA out of memory. Halving the batch.\n"
-    )
-    step = "{'loss': 1.25}\n"
-    assert [(f.code, f.severity) for f in read(caught + step * 9)] == [
-        ("cuda-out-of-memory", "info")
-    ]
-    assert read(caught + step * 9 + NOISE.split("\n")[-2])[0].code == "watchdog-timeout"
+    def verdict(log):
+        return [(finding.code, finding.severity) for finding in read(log)]
+
+    caught, step = TRACEBACK + "RuntimeError: CUDA out of memory.\n", "{'loss': 1.25}\n"
+    survived, fatal = ("cuda-out-of-memory", "warning"), ("cuda-out-of-memory", "error")
+    assert verdict(caught + step * 20) == [survived]
+    timeout = NOISE.split("\n")[-2]
+    assert verdict(caught + step * 20 + timeout) == [("watchdog-timeout", "error"), survived]
     # It was fatal after all: other ranks printed one more step, or stdout was appended to stderr.
-    for log in (step * 9 + caught + step, caught + "ChildFailedError\n" + step * 9):
-        assert (read(log)[0].code, read(log)[0].severity) == ("cuda-out-of-memory", "error")
+    assert verdict(step * 20 + caught + step * 7 + timeout)[0] == fatal
+    assert verdict(caught + step * 20 + "Connection reset by peer\nChildFailedError")[0] == fatal
+
+
+def test_tracebacks_that_ended_nothing():
+    missing = TRACEBACK + "ModuleNotFoundError: No module named 'triton'\n"
+    for log in (
+        f"Exception ignored in atexit callback\n{missing}",
+        f"--- Logging error ---\n{missing}",
+        missing + HEALTHY,
+    ):
+        assert "error" not in {finding.severity for finding in read(log)}
+    assert read(missing + "exits with return code = -11\n")[0].code == "segfault"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [TRACEBACK + "Exception: no data", TRACEBACK + "StopIteration", "SyntaxError: invalid syntax"],
+)
+def test_plain_python_errors(ending):
+    assert read(f"{ending}\nexits with return code = 1\n")[0].code == "python-exception"
 
 
 def test_what_ncclauto_survived_is_not_the_jobs_failure(shell, machine):
     script = """
-        ncclauto probe --log-dir logs; ncclauto run true
+        ncclauto probe --log-dir logs; ncclauto probe --json; ncclauto run true
         python -c 'import ncclauto; ncclauto.configure(cache=False)'
     """
     ended = shell.run(

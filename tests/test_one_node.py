@@ -209,7 +209,7 @@ def test_trials_leave_the_jobs_own_log_alone(shell, machine):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_in_mid_hang_leaves_nothing(shell, machine, number, send):
-    env = machine("p2p-data=hang")
+    env = machine("p2p-data=hang", shm_unlogged=1)
     bystander = Path(f"/dev/shm/nccl-other{os.getpid()}")
     bystander.touch()
     probe = shell.start("ncclauto", "probe", "--save", "env.sh", env=env)

@@ -8,6 +8,7 @@ from ncclauto.diagnosis.signatures import SIGNATURES, most_telling, precedence
 from ncclauto.report import Finding, Severity
 
 _NOT_TRANSPORT = "This is not a transport problem, so NCCL_* variables will not help."
+_WENT_ON = "The log goes on after this, so the job may have survived it. "
 # Harmless if NCCL goes on to connect. If it never does, they are where it hangs.
 _STALLS = ("connect-retries", "ib-connect-retries", "nvls-stall")
 # What these mean once training has begun, when start-up settings are no longer to blame.
@@ -30,19 +31,24 @@ def explain(log: Log) -> list[Finding]:
     trained = log.marks.get("trained")
     matches = _ranked(log.last | _mixed_plugins(log))
     causes = [match for match in matches if match.signature.weight < Weight.HINT]
+    if "status-1" not in log.marks:  # an exception that had ended a rank would have given that
+        crashes = [match for match in causes if match.signature.weight == Weight.SIGNAL]
+        if crashes and causes[0].signature is EXCEPTION:
+            causes = [crashes[0], *(match for match in causes if match is not crashes[0])]
     hints = [m for m in matches if m.signature.weight == Weight.HINT and not trained]
-    survived = [m for m in _ranked(log.survived) if m.signature.weight < Weight.ABORT]
+    survived = [m for m in _ranked(log.survived) if m.signature.weight <= Weight.SIGNAL]
     if not causes and "connected" not in log.marks:
         causes = [match for match in hints if match.signature.code in _STALLS]
     failed = log.last.get(FAILED.code) or log.survived.get(FAILED.code)
-    if not causes and failed:  # stdout may have been appended to stderr
-        causes = survived
+    # stdout is buffered, so what the job printed before it failed can stand after the failure.
+    if failed and all(match.signature.weight >= Weight.ABORT for match in causes):
+        causes = survived + causes
     if not causes and (unexplained := failed or _quiet_ending(log)):
         causes = [unexplained]
+    went_on = [_finding(m, "warning", _WENT_ON) for m in survived[:1] if m not in causes]
     if not causes:
-        went_on = [_finding(m, "info", "Training went on after this. ") for m in survived[:2]]
         hints = [match for match in hints if match.signature.code not in _STALLS]
-        return [*(_finding(match, "info") for match in hints[:3]), *went_on] or [_nothing(log)]
+        return [*went_on, *(_finding(match, "info") for match in hints[:3])] or [_nothing(log)]
 
     first, lead = causes[0], ""
     if trained and trained.position < first.position and first.signature.kind == "transport":
@@ -56,6 +62,7 @@ def explain(log: Log) -> list[Finding]:
     vague = first.signature.weight > Weight.CAUSE
     return [
         _finding(first, "error", lead),
+        *(went_on if vague else ()),
         *(_finding(m, "info") for m in later[:2]),
         *(_finding(m, "warning") for m in hints[:2] if vague and m not in causes),
     ]
@@ -85,7 +92,7 @@ def _quiet_ending(log: Log) -> Match | None:
         return replace(traceback, signature=FAILED)
     return (
         None
-        if log.marks.keys() & {"started", "connected", "trained"}
+        if log.marks.keys() & {"started", "connected", "progress"}
         else log.last.get(EXITED.code)
     )
 

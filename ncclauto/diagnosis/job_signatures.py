@@ -8,11 +8,12 @@ _elsewhere = partial(Signature, kind="elsewhere")
 
 
 def _signal(number: int, name: str) -> tuple[str, ...]:
-    """How DeepSpeed, torchrun, mp.spawn, subprocess, Open MPI, UCX and Slurm report a signal."""
+    """How DeepSpeed, torchrun, Lightning, mp.spawn, Open MPI, UCX and Slurm report a signal."""
     return (
         rf"return code = -{number}\b",
         rf"exitcode ?: ?-{number}\b",
         rf"exit code:? (?:-{number}|{128 + number})\b",
+        rf"terminated with code -{number}\b",
         rf"signal {number}\b",
         rf"Signal {number} \(",
         rf"with signal {name}\b",
@@ -154,7 +155,7 @@ SIGNATURES = (
     ),
     _elsewhere(
         "data-loader-killed",
-        (r"DataLoader worker \(pid[^)]{0,9}\)?[^)]{0,80}\) (?:is killed by|exited unexpectedly)",),
+        (r"DataLoader worker \(pid.{0,80}\) (?:is killed by signal: (?!Term)|exited unex)",),
         "A worker of the data loader died, usually for lack of RAM or of space in /dev/shm.",
         "Lower `num_workers`, ask for more memory, or give the container `--shm-size=8g`.",
     ),
@@ -308,6 +309,7 @@ SIGNATURES = (
         "rendezvous-timeout",
         (
             "client socket has timed out",
+            "Socket Timeout",
             r"clients joined",
             "RendezvousTimeoutError",
             "Timed out initializing process group in store based barrier",
@@ -329,6 +331,7 @@ SIGNATURES = (
             "remote process exited or there was a network error",
             r"Connection closed by (?:remote )?peer",
             "Connection reset by peer",
+            "RuntimeError: Broken pipe",
             "ncclRemoteError",
         ),
         "A rank lost a peer. The cause is in that peer's log, or in the network between them.",

@@ -13,11 +13,16 @@ from ncclauto.diagnosis.signatures import SIGNATURES
 _CHUNK = 1 << 20
 _OVERLAP = 2048
 _ESCAPES = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033|\\u001b|#033)\[[0-9;?]*[A-Za-z]")
-# What ncclauto says of the trials that it survived: its own lines, and the report of a pass.
-_OURS = re.compile(
-    r"ncclauto: (?!None of \d|The trial failed).*"
-    r"|trial +result +time +detail\n(?:(?!.*Error:).*\n){1,150}?.*Next: +If the job .*"
-)
+# Text that would mislead, each with a word that it needs, which is quicker to look for.
+_IGNORED = {
+    # What ncclauto says of the trials that it survived: its own lines, and the report of a pass.
+    "ncclauto": r"ncclauto: (?!None of \d|The trial failed).*"
+    r"|trial +result +time +detail\n(?:(?!.*Error:).*\n){1,150}?.*Next: +If the job .*",
+    '"schema"': r'\{"schema": \d+, "ok": true.*',
+    "wandb: ": r"wandb: .*",  # it prints the last losses after a crash
+    "Exception ignored": r"Exception ignored.*\n.*Traceback .*",
+    "Logging error": r"--- Logging error ---\n.*Traceback .*",
+}
 
 # Rows that make sense only in a whole job's log.
 EXCEPTION = Signature(
@@ -32,7 +37,13 @@ FAILED = Signature(
     (
         r"return code = -?[1-9]",
         r"exitcode ?: ?-?[1-9]",
-        r"Exited with exit code [1-9]",
+        r"xited with (?:exit code [1-9]|non-zero status)",
+        r"terminated with code -?[1-9]",
+        "exited on signal",
+        "MPI_ABORT was invoked",
+        "Test failure common",  # nccl-tests
+        r"srun: error: \S+: tasks? ",
+        r"CANCELLED AT \d",
         "ChildFailedError",
         "terminate called",
         "non-zero exit code",
@@ -42,7 +53,11 @@ FAILED = Signature(
     weight=Weight.ECHO,
 )
 # Libraries also print a traceback and carry on.
-TRACEBACK = replace(FAILED, code="traceback", patterns=(r"Traceback \(most recent call last\)",))
+TRACEBACK = replace(
+    FAILED,
+    code="traceback",
+    patterns=(r"Traceback \(most recent call last\)", "SyntaxError: ", "IndentationError: "),
+)
 WARNED = Signature(
     "unknown-warning",
     (
@@ -63,30 +78,32 @@ EXITED = Signature(
 )
 LOG_ONLY = (EXCEPTION, FAILED, EXITED, WARNED)
 
-# Milestones, which no later line takes back. Progress bars are none: downloads have them too.
+# A measured loss, and not a setting (z_loss=0.01) or a line of source (loss = 0.01 * x).
+_VALUE = r"""['"]?\s?[=: ]\s*\d+\.\d\d(?!\d*\s?[*+])"""
+_LOSS = (r"loss(?:(?<!_loss)|(?<=train_loss))" + _VALUE, "Loss" + _VALUE)
+# These show that the job goes on, but downloads and paths have them too.
+_PROGRESS = (*_LOSS, r"step(?<![Jj]ob step)[=:]? ?\d", r"Epoch \d", r"it/s\b", r"s/it\b")
+# Milestones, which no later line takes back.
 _MARKS = {
     "started": ("Initializing TorchBackend", "init_distributed", "NCCL version", r"Gloo\] Rank"),
     "connected": ("Init COMPLETE",),
-    "trained": (
-        r"""loss['"]?\s?[=: ]\s*\d""",
-        r"Loss\s?[=: ]\s*\d",
-        r"""step(?<![Jj]ob step)[=:]? ?\d+\b(?!['"]|\.\d)""",
-        r"Epoch \d",
-    ),
+    "progress": _PROGRESS,
+    "trained": _LOSS,
+    "status-1": (r"return code = 1\b", r"exitcode ?: ?1\b", r"exit code 1\b"),
     "plugin": ("Plugin Path ?:", "Loaded net plugin"),
     "no-plugin": (r"NET/Plugin ?: (?:Could not find: libnccl-net\.so|No plugin found)",),
     "text": (r"\S",),
 }
 # A few steps may be printed late, by ranks that do not yet know of a failure.
-_STEPS_SURVIVED = 4
+_STEPS_SURVIVED = 10
 
 # The last line of a traceback. Those of distributed code and of launchers are consequences.
-_RAISED = re.compile(
-    r"(?<![\w.(])(?:\w+\.)*[A-Z]\w*(?:Error|Exception|Interrupt)(?::[^\n]*)?\r?$", re.M
-)
+_ERRORS = "Error|Exception|Interrupt|StopIteration"
+_RAISED = re.compile(rf"(?<![\w.(])(?:\w+\.)*(?:[A-Z]\w*)?(?:{_ERRORS})(?::.*)?$", re.M)
 _CONSEQUENCE = re.compile(
     r"NCCL(?!_)|nccl[A-Z]|ncclauto\.|Gloo|/gloo/|c10d|ChildFailed|SignalException|ProcessExited"
-    r"|ProcessRaised|CalledProcess|Dist\w*Error|Rendezvous|BrokenPipe|\b[Ss]ignal\b"
+    r"|ProcessRaised|CalledProcess|Dist\w*Error|Rendezvous|Broken ?[Pp]ipe|\b[Ss]ignal\b"
+    r"|inconsistent 0 params"  # DDP's first collective never finished
 )
 
 
@@ -99,7 +116,10 @@ class Log:
     last: dict[str, Match] = field(default_factory=dict)
 
     def __or__(self, other: "Log") -> "Log":
-        return Log(other.marks | self.marks, other.survived | self.survived, other.last | self.last)
+        marks = other.marks | self.marks
+        if "trained" in marks and self.marks and other.marks:  # as in Slurm's .out and .err
+            marks["trained"] = replace(marks["trained"], position=-1)
+        return Log(marks, other.survived | self.survived, other.last | self.last)
 
 
 def read(stream: BinaryIO) -> Log:
@@ -109,7 +129,7 @@ def read(stream: BinaryIO) -> Log:
         _note(log.marks, marks, text, offset)
         steps = sorted(
             hit.start()
-            for pattern in _MARKS["trained"]
+            for pattern in _PROGRESS
             for hit in deque(re.finditer(pattern, text), _STEPS_SURVIVED)
         )
         lines = sorted({text.rfind("\n", 0, at) + 1 for at in steps})
@@ -118,12 +138,19 @@ def read(stream: BinaryIO) -> Log:
             _note_faults(log.last, text[:cut], offset)
             log.survived, log.last = log.last | log.survived, {}
         _note_faults(log.last, text[cut:], offset + cut)
-    if trained := log.marks.get("trained"):  # what NCCL said before it carried data was harmless
-        for found in (log.survived, log.last):
-            for code, match in list(found.items()):
-                if match.position < trained.position and "NCCL WARN" in match.line:
-                    del found[code]
+    for match in [match for match in log.last.values() if _outlived(match, log.marks)]:
+        log.survived.setdefault(match.signature.code, log.last.pop(match.signature.code))
+    # Whatever follows the scheduler's order to stop is the job dying of it.
+    stops = [log.last[code].position for code in ("time-limit", "cancelled") if code in log.last]
+    log.last = {c: m for c, m in log.last.items() if m.position <= min(stops, default=m.position)}
     return log
+
+
+def _outlived(match: Match, marks: dict[str, Match]) -> bool:
+    """Did the job reach a milestone after this, which it could not have if this were fatal?"""
+    later = {name for name, mark in marks.items() if mark.position > match.position}
+    at_start = match.signature in (EXCEPTION, TRACEBACK, SIGNATURES["hca-unusable"])
+    return (at_start and "connected" in later) or ("NCCL WARN" in match.line and "trained" in later)
 
 
 def _note(found: dict[str, Match], signatures: list[Signature], text: str, offset: int) -> None:
@@ -136,7 +163,7 @@ def _note_faults(found: dict[str, Match], text: str, offset: int) -> None:
     if TRACEBACK.code not in found or EXCEPTION.code in found:
         return
     start = max(found[TRACEBACK.code].position - offset, 0)
-    for word in re.compile("Error|Exception|Interrupt").finditer(text, start):
+    for word in re.compile(_ERRORS).finditer(text, start):
         raised = _RAISED.search(text, max(word.start() - 100, start), word.start() + 400)
         if raised and raised.start() <= word.start() and not _CONSEQUENCE.search(raised[0]):
             found[EXCEPTION.code] = Match(EXCEPTION, offset + raised.start(), raised[0].strip())
@@ -155,8 +182,8 @@ def _windows(stream: BinaryIO) -> Iterator[tuple[int, str]]:
         whole = len(text) - end < _CHUNK // 2
         text, rest = (text[:end], text[end:]) if whole else (text, text[-_OVERLAP:])
         clean = _ESCAPES.sub("", text.replace("\0", "")).replace("\r\n", "\n").replace("\r", "\n")
-        if "ncclauto" in clean:
-            clean = _OURS.sub("", clean)
+        for word, pattern in _IGNORED.items():
+            clean = re.sub(pattern, "", clean) if word in clean else clean
         yield offset, clean
         offset += len(text)
 

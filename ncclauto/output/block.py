@@ -31,12 +31,15 @@ def theirs(lines: list[str]) -> dict[int, str]:
     inside = {n: _bare(lines[n]) for n in span(lines)}
     marked = BEGIN in inside.values()
     for n, line in inside.items():
-        if record := re.fullmatch(rf"(?:export |-x )?{settings.RECORD}=(.*)", line):
+        if record := re.fullmatch(rf"(?:export |-x )?{settings.RECORD}=(.*)", _unquoted(line)):
             del kept[n]
             # Each recorded value accounts for one line, the last: an earlier twin is the user's.
             for name, (value, _) in settings.recorded(record[1]).items():
-                own = _spellings(name, value)
-                kept.pop(max((m for m in inside if m < n and inside[m] in own), default=-1), None)
+                own = [*map(_unquoted, _spellings(name, value))]
+                kept.pop(
+                    max((m for m in inside if m < n and _unquoted(inside[m]) in own), default=-1),
+                    None,
+                )
         elif marked and _is_frame(line):
             del kept[n]
     return kept
@@ -53,3 +56,7 @@ def _is_frame(line: str) -> bool:
 
 def _bare(line: str) -> str:
     return line.strip("\ufeff \r")
+
+
+def _unquoted(line: str) -> str:
+    return re.sub("['\"]", "", line)

@@ -128,6 +128,9 @@ def write(where: Target, ours: list[str], keep_old: bool) -> bool:
         if old is not None and keep_old:
             return False
         before, after = _theirs(old or "", path)
+        # Where the user's own line sets a variable, that line is what takes our old value out.
+        own = {name for line in before + after for name in envfile.names_in(line)}
+        ours = [x for x in ours if not (x.endswith(block.UNDOES) and own & envfile.names_in(x))]
         names = {name for line in ours for name in envfile.names_in(line)}
         if any(names & envfile.names_in(line) for line in after):  # ours must come last to count
             before, after = before + after, []

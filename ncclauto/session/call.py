@@ -65,7 +65,12 @@ class Call:
     @cached_property
     def reset(self) -> Env:
         """From the caller's environment to the trials': our earlier answer out, the file in."""
-        return settings.undo(self.environ) | self.file.changes | {settings.RECORD: None}
+        return self.stale | self.file.changes | {settings.RECORD: None}
+
+    @property
+    def stale(self) -> Env:
+        """The changes that take our earlier answer out of the caller's environment."""
+        return {k: v for k, v in settings.undo(self.environ).items() if k not in self.file.changes}
 
     @cached_property
     def baseline(self) -> dict[str, str]:

@@ -118,8 +118,8 @@ def exports(call: Call, agreed: Agreed) -> Env:
     report = agreed.report
     if report.source == "inherited":
         return {}
-    if not report.verified:
-        return dict(call.file.changes)
+    if not report.verified:  # with no new answer, the file's old one stands
+        return replace(call, purpose="probe").file.changes
     changes = Changes(report.env, report.host_env).on(agreed.seat.host)
     changes = call.reset | changes | settings.record(changes, call.baseline)
     record = proof.Proof(

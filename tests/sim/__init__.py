@@ -12,6 +12,7 @@ SIM_CONNECT_MS   silence while connecting
 SIM_BAD_STARTS   the part "flap" is in use for this many communicators
 SIM_GOOD_GID     the part "gid" is in use with any other index, and "pinned-gid" unless that is -1
 SIM_CORRUPT_RANK the only rank whose data is damaged
+SIM_SHM_UNLOGGED odd ranks do not log their /dev/shm file, as if stopped just after making it
 SIM_NEEDS        connecting hangs unless this variable is set
 SIM_DIR          where the libraries record contexts, communicators and /dev/shm files
 """

@@ -147,7 +147,7 @@ static int connect_link(Comm *comm) {
   if (file >= 0 && !ftruncate(file, 4096)) mmap(NULL, 4096, PROT_READ, MAP_SHARED, file, 0);
   close(file);
   journal("shm", path);
-  if (strstr(text("NCCL_DEBUG_SUBSYS", ""), "ALLOC") && comm->rank % 2 == 0)
+  if (strstr(text("NCCL_DEBUG_SUBSYS", ""), "ALLOC") && !(getenv("SIM_SHM_UNLOGGED") && comm->rank % 2))
     INFO("Allocated 4096 bytes of shared memory in %s", path);
   usleep(1000 * number("SIM_CONNECT_MS", 0));
   for (char **entry = environ; *entry; entry++) { /* a setting that breaks this machine */
