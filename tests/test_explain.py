@@ -193,6 +193,7 @@ def test_an_error_that_training_went_on_after():
     assert verdict(caught + step * 20) == [survived]
     timeout = NOISE.split("\n")[-2]
     assert verdict(caught + step * 20 + timeout) == [("watchdog-timeout", "error"), survived]
+    assert verdict(caught + step * 20 + "CANCELLED AT 1 DUE TO TIME LIMIT")[0][0] == "time-limit"
     # It was fatal after all: other ranks printed one more step, or stdout was appended to stderr.
     assert verdict(step * 20 + caught + step * 7 + timeout)[0] == fatal
     assert verdict(caught + step * 20 + "Connection reset by peer\nChildFailedError")[0] == fatal

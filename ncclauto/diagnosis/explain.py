@@ -28,44 +28,49 @@ _LATE = {
 
 def explain(log: Log) -> list[Finding]:
     """The first finding is the cause. Without an error among them, no failure was seen."""
-    trained = log.marks.get("trained")
     matches = _ranked(log.last | _mixed_plugins(log))
-    causes = [match for match in matches if match.signature.weight < Weight.HINT]
-    if "status-1" not in log.marks:  # an exception that had ended a rank would have given that
-        crashes = [match for match in causes if match.signature.weight == Weight.SIGNAL]
-        if crashes and causes[0].signature is EXCEPTION:
-            causes = [crashes[0], *(match for match in causes if match is not crashes[0])]
-    hints = [m for m in matches if m.signature.weight == Weight.HINT and not trained]
     survived = [m for m in _ranked(log.survived) if m.signature.weight <= Weight.SIGNAL]
-    if not causes and "connected" not in log.marks:
-        causes = [match for match in hints if match.signature.code in _STALLS]
-    failed = log.last.get(FAILED.code) or log.survived.get(FAILED.code)
-    # stdout is buffered, so what the job printed before it failed can stand after the failure.
-    if failed and all(match.signature.weight >= Weight.ABORT for match in causes):
-        causes = survived + causes
-    if not causes and (unexplained := failed or _quiet_ending(log)):
-        causes = [unexplained]
+    causes = _causes(log, matches, survived)
     went_on = [_finding(m, "warning", _WENT_ON) for m in survived[:1] if m not in causes]
+    hints = [m for m in matches if m.signature.weight == Weight.HINT and m not in causes]
+    hints = [] if "trained" in log.marks else hints
     if not causes:
         hints = [match for match in hints if match.signature.code not in _STALLS]
         return [*went_on, *(_finding(match, "info") for match in hints[:3])] or [_nothing(log)]
-
-    first, lead = causes[0], ""
-    if trained and trained.position < first.position and first.signature.kind == "transport":
-        lead = "Training had begun, so start-up was not the problem. "
-        meaning, advice = _LATE.get(first.signature.code, (None, None))
-        if meaning and advice:
-            first = replace(
-                first, signature=replace(first.signature, meaning=meaning, advice=advice)
-            )
     later = [m for m in causes[1:] if m.signature.weight < Weight.ABORT]
-    vague = first.signature.weight > Weight.CAUSE
+    vague = causes[0].signature.weight > Weight.CAUSE
     return [
-        _finding(first, "error", lead),
-        *(went_on if vague else ()),
+        _first_cause(causes[0], log.marks.get("trained")),
         *(_finding(m, "info") for m in later[:2]),
-        *(_finding(m, "warning") for m in hints[:2] if vague and m not in causes),
+        *([*went_on, *(_finding(m, "warning") for m in hints[:2])] if vague else ()),
     ]
+
+
+def _causes(log: Log, matches: list[Match], survived: list[Match]) -> list[Match]:
+    """What may have ended the job, the likeliest first."""
+    causes = [match for match in matches if match.signature.weight < Weight.HINT]
+    crashes = [match for match in causes if match.signature.weight == Weight.SIGNAL]
+    # An exception that had ended a rank would have given exit status 1.
+    if crashes and causes[0].signature is EXCEPTION and "status-1" not in log.marks:
+        causes = [crashes[0], *(match for match in causes if match is not crashes[0])]
+    if not causes and not log.marks.keys() & {"connected", "trained"}:
+        causes = [match for match in matches if match.signature.code in _STALLS]
+    failed = log.last.get(FAILED.code) or log.survived.get(FAILED.code)
+    # stdout is buffered, so what the job printed before it failed can stand after the failure.
+    if failed and all(match.signature.weight == Weight.ECHO for match in causes):
+        causes = survived + causes
+    if not causes and (unexplained := failed or _quiet_ending(log)):
+        return [unexplained]
+    return causes
+
+
+def _first_cause(match: Match, trained: Match | None) -> Finding:
+    signature = match.signature
+    if not trained or trained.position > match.position or signature.kind != "transport":
+        return _finding(match, "error")
+    meaning, advice = _LATE.get(signature.code, (signature.meaning, signature.advice))
+    match = replace(match, signature=replace(signature, meaning=meaning, advice=advice))
+    return _finding(match, "error", "Training had begun, so start-up was not the problem. ")
 
 
 def _mixed_plugins(log: Log) -> dict[str, Match]:
@@ -90,11 +95,8 @@ def _ranked(found: dict[str, Match]) -> list[Match]:
 def _quiet_ending(log: Log) -> Match | None:
     if traceback := log.last.get(TRACEBACK.code):
         return replace(traceback, signature=FAILED)
-    return (
-        None
-        if log.marks.keys() & {"started", "connected", "progress"}
-        else log.last.get(EXITED.code)
-    )
+    began = log.marks.keys() & {"started", "connected", "progress"}
+    return None if began else log.last.get(EXITED.code)
 
 
 def _nothing(log: Log) -> Finding:
