@@ -172,7 +172,8 @@ class _Search:
             if candidates and self.mends(base + candidates, failure):
                 fix = self.narrow(base, failure, candidates, failing, choice)
                 if fix.remedy.loses == "rdma":
-                    return self.one_device(base, failure, choice) or fix
+                    others = tuple(f for f in candidates if f.large and f.remedy.loses != "rdma")
+                    return self.one_device(base + others, failure, choice) or fix
                 return fix
         return None
 

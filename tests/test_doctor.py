@@ -39,7 +39,8 @@ def test_a_healthy_host_has_no_warning(doctor, shell):
     quiet["PYTORCH_CUDA_ALLOC_CONF"] = (
         "expandable_segments:True,roundup_power2_divisions:[32:8,>:1]"
     )
-    assert doctor(**quiet).keys() <= {"small-shm"}
+    shadowed = ["libnccl-shadowed"] * sim.REAL_NCCL  # by the stand-in
+    assert doctor(**quiet).keys() <= {"small-shm", *shadowed}
     ended = shell.run("ncclauto", "doctor")
     assert ended.status == 0 and "No fault found" in ended.out
 

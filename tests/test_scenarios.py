@@ -67,6 +67,10 @@ def test_a_fifth_of_the_pairs(check, table):
     check(getattr(scenarios, table)[table == "PAIRS" :: 5], bounded=False)
 
 
+def test_a_silent_bad_device_behind_a_fault_that_needs_a_large_remedy(check):
+    check([scenarios.pair(*(scenarios.BY_NAME[n].silent() for n in ("shm", "bad-hca")))], False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("table", ["PAIRS", "QUIET_PAIRS"])
 def test_all_pairs(check, table):

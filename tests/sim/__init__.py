@@ -22,7 +22,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ncclauto.host.libraries import find_torch
+
 SOURCE = Path(__file__).parent
+REAL_NCCL = find_torch().has_nccl  # the installed torch would bring its own
 
 
 def build(folder):
@@ -52,9 +55,14 @@ def build(folder):
         "-Wl,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN/../../../nccl",
         folder / "nccl/libnccl.so.2",
     )
-    cc("python/torch/lib/libtorch_cuda.so", "backends.c", '-DPART="torch"', *linked)
+    own_name = "-Wl,-soname,libsim_torch.so"  # a real CUDA build must still load its own
+    cc("python/torch/lib/libtorch_cuda.so", "backends.c", '-DPART="torch"', own_name, *linked)
     shutil.copy(SOURCE / "torch_overlay.py", folder / "python/torch/__init__.py")
     (folder / "python/torch/version.py").write_text("__version__ = '2.13.0+sim'\ncuda = '12.4'\n")
+    if REAL_NCCL:
+        (folder / "cpu/torch").mkdir(parents=True, exist_ok=True)
+        shutil.copy(SOURCE / "cpu_overlay.py", folder / "cpu/torch/__init__.py")
+        (folder / "cpu/torch/version.py").write_text("__version__ = '2.13.0+cpu'\n")
     return folder
 
 
@@ -89,8 +97,8 @@ def variables(libraries, folder, faults="", plugins=(), hcas=0, gid=None, cuda_t
         "SIM_FAULTS": faults,
         "SIM_GPUS": 4,
     }
-    if cuda_torch:
-        env["PYTHONPATH"] = libraries / "python"
+    if cuda_torch or REAL_NCCL:
+        env["PYTHONPATH"] = libraries / ("python" if cuda_torch else "cpu")
     if gid:
         env["SIM_GOOD_GID"] = gid
     env |= {f"SIM_{k.upper()}" if k.islower() else k: value for k, value in more.items()}

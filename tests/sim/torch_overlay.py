@@ -1,4 +1,4 @@
-"""Makes the CPU build of torch pass for a CUDA build on the simulated machine.
+"""Makes the installed torch pass for a CUDA build on the simulated machine.
 
 Copied to a folder named `torch` on PYTHONPATH, it imports the real torch and patches it: "cuda"
 tensors live on the CPU, and the "nccl" backend is a gloo group whose all-reduces and sends go
@@ -9,17 +9,23 @@ import ctypes
 import importlib
 import os
 import sys
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import CDLL, byref, c_size_t, c_void_p
+from unittest import mock
 
 here = os.path.dirname(__file__)
 path, sys.path[:] = sys.path[:], [p for p in sys.path if p != os.path.dirname(here)]
 del sys.modules["torch"]
-torch = importlib.import_module("torch")
+# A real CUDA build then takes the stand-in for its libnccl, and never calls what that lacks.
+nccl = ctypes.CDLL(os.path.join(here, "lib/libtorch_cuda.so"))
+sys.setdlopenflags(os.RTLD_LAZY)
+with mock.patch(
+    "ctypes.CDLL", lambda name, *a, **k: CDLL(None if "libnccl" in str(name) else name, *a, **k)
+):
+    torch = importlib.import_module("torch")
 sys.path[:] = path
 torch.__spec__.origin = __file__
 dist = importlib.import_module("torch.distributed")
 cuda = ctypes.CDLL("libcuda.so.1")
-nccl = ctypes.CDLL(os.path.join(here, "lib/libtorch_cuda.so"))
 state = {"device": None, "comm": None, "nccl": False}
 real = {
     name: getattr(dist, name) for name in ("init_process_group", "all_reduce", "batch_isend_irecv")
