@@ -58,7 +58,12 @@ def test_a_node_never_arrives(shell, machine, port):
 
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [(2, signal.SIGKILL), (2, signal.SIGINT), (0, signal.SIGKILL), (0, signal.SIGSTOP)],
+    [
+        (2, signal.SIGKILL),
+        pytest.param(2, signal.SIGINT, marks=pytest.mark.further),
+        pytest.param(0, signal.SIGKILL, marks=pytest.mark.further),
+        (0, signal.SIGSTOP),
+    ],
 )
 def test_a_rank_is_lost_in_mid_search(shell, ranks, victim, number):
     processes = ranks(faults="data=hang", trial_timeout=2)
@@ -94,6 +99,7 @@ def test_ranks_that_count_differently_are_told(shell, ranks):
         assert codes(shell.finish(process, 60).json) == ["ranks-disagree"]
 
 
+@pytest.mark.further
 def test_ranks_with_different_caches_agree(shell, ranks):
     """Whichever of them holds the memory, rank 0's decides."""
     for holder, source in ((0, "search"), (0, "cache"), (1, "search")):

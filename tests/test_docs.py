@@ -53,4 +53,4 @@ def test_the_reference_has_every_name_option_and_field():
 
 def test_ci_runs_the_readmes_test_command():
     command = re.search(r"^(.*&& pytest)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
-    assert (ROOT / ".ci/run").read_text().endswith(f"\n{command}\n")
+    assert f"\n{command}\n" in (ROOT / ".ci/run").read_text()

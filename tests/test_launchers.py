@@ -119,7 +119,7 @@ def test_torchrun_static(shell, hosts):
     assert trained(shell, [0, 1, 1])["hosts"] == ["node0", "node1"]
 
 
-@pytest.mark.long
+@pytest.mark.further
 def test_torchrun_c10d_after_an_elastic_restart(shell, hosts):
     shell.script(f"""
         import os, runpy, sys, time, torch.distributed as dist, ncclauto
@@ -144,6 +144,7 @@ def test_deepspeed(shell, hosts, ssh, needs):
     trained(shell, [0, 1])
 
 
+@pytest.mark.further
 def test_deepspeed_runs_the_probe_as_a_module(shell, needs, port):
     needs(packages=["deepspeed"])
     ended = shell.run(
@@ -178,6 +179,7 @@ def test_open_mpi(shell, hosts, ssh, needs):
     assert (probe.json["verified"], probe.json["world_size"]) == (True, 4)
 
 
+@pytest.mark.further
 def test_open_mpi_on_one_host_needs_no_address(shell, needs):
     needs("mpirun.openmpi")
     ended = shell.run(
@@ -209,7 +211,7 @@ def test_srun(shell, slurm, machine):
     assert report["hosts"] == ["node1"]
 
 
-@pytest.mark.long
+@pytest.mark.further
 def test_other_launchers_inside_slurm(shell, slurm, needs):
     needs("mpirun.openmpi")
     slurm(f"sbatch --wait -N2 -n4 --wrap 'python {TRAIN}'")  # no srun, so there are no peers
@@ -227,6 +229,7 @@ def test_the_slurm_example(shell, slurm):
     assert (report["source"], report["trials"]) == ("inherited", [])
 
 
+@pytest.mark.further
 def test_run_frees_its_port_for_torchrun(shell, hosts):
     follow("Without a launcher on several nodes", shell, hosts)
     assert trained(shell, [0, 1])["source"] == "inherited"
@@ -254,7 +257,14 @@ def test_a_kubeflow_pod_before_torchrun(shell, hosts, machine):
     assert (report["verified"], report["world_size"], len(report["hosts"])) == (True, 4, 2)
 
 
-@pytest.mark.parametrize("how", ["tcp", "file", "store"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "tcp",
+        pytest.param("file", marks=pytest.mark.further),
+        pytest.param("store", marks=pytest.mark.further),
+    ],
+)
 def test_mp_spawn_with_explicit_arguments(shell, port, how):
     ended = shell.python(
         """

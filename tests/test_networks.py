@@ -68,7 +68,16 @@ def ipv6_only(cluster):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fault", [loopback_names, decoy_names, firewall, black_hole, ipv6_only])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        loopback_names,
+        pytest.param(decoy_names, marks=pytest.mark.further),
+        firewall,
+        black_hole,
+        pytest.param(ipv6_only, marks=pytest.mark.further),
+    ],
+)
 def test_plain_torch_fails_where_init_distributed_works(shell, cluster, fault):
     hosts, common, per_host = fault(cluster)
     master = {ipv6_only: hosts.address(0, "v6"), loopback_names: "node0"}.get(fault)
@@ -167,7 +176,7 @@ def test_one_node_behind_its_own_firewall_uses_loopback(shell, cluster, machine)
     [
         ("start=crash", 1, {}),
         ("verbs=crash", 0, {"NCCL_IB_DISABLE": "1"}),
-        ("data=hang", 1, {}),
+        pytest.param("data=hang", 1, {}, marks=pytest.mark.further),
         ("net-data=hang", 1, {}),  # only with another node, so it takes the pairs
     ],
 )

@@ -50,7 +50,7 @@ def test_single_faults_without_a_helpful_line(check):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.further)])
 def test_single_faults_that_only_hang(check, half):
     check(scenarios.HANGING[half::2])
 
@@ -61,7 +61,7 @@ def test_stacks_from_the_field_and_hopeless_machines(check):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("table", ["PAIRS", "QUIET_PAIRS"])
+@pytest.mark.parametrize("table", ["PAIRS", pytest.param("QUIET_PAIRS", marks=pytest.mark.further)])
 def test_a_fifth_of_the_pairs(check, table):
     """Every kind is in some of these."""
     check(getattr(scenarios, table)[table == "PAIRS" :: 5], bounded=False)
