@@ -54,3 +54,12 @@ def test_the_reference_has_every_name_option_and_field():
 def test_ci_runs_the_readmes_test_command():
     command = re.search(r"^(.*&& pytest)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
     assert f"\n{command}\n" in (ROOT / ".ci/run").read_text()
+
+
+def test_the_benchmark_command(shell):
+    command = (sys.executable, "-m", "benchmarks", "import", "--runs", 1)
+    ended = shell.run(*command, env={"PYTHONPATH": ROOT})
+    assert re.search(r"\| import \| CPU \| [\d.]+ s \| [\d.]+ s \|", ended.out), ended
+    documented = re.findall(r"`([a-z-]+)`", (ROOT / "docs/performance.md").read_text())
+    names = shell.run(*command[:3], "--help", env={"PYTHONPATH": ROOT, "COLUMNS": 999}).out
+    assert {*re.search(r"NAME +(\S+, .*)", names)[1].split(", ")} <= {*documented}
