@@ -33,15 +33,15 @@ def conduct(call: Call) -> Agreed:
     if call.options.disable:
         return Agreed(unverified(call, "disabled", "NCCLAUTO_DISABLE is set"))
     _check_log_dir(call.options.log_dir)
-    participant = Participant(call)
+    participant = None
     try:
-        with participant:
+        with Participant(call) as participant:
             participant.warm_up()
             agreed = _take_part(call, participant)
     except OSError as error:
         why = f"ncclauto could not start its trials ({error})"
         # Neither may the others start without us, nor a job whose trials have been failing.
-        if call.job.size > 1 or participant.trial:
+        if call.job.size > 1 or (participant and participant.trial):
             return Agreed(failure("cannot-probe", f"{why}.").report)
         return Agreed(unverified(call, "cannot-probe", why))
     if any(finding.code == "usage" for finding in agreed.report.findings):
