@@ -167,8 +167,8 @@ def _about_inputs(call: Call, report: Report) -> list[Finding]:
         findings.append(Finding("old-remedy", "warning", message, advice))
     if report.verified and call.options.env_file and not changed:
         # With GPUs and a CPU build of torch, nothing has read the PYTORCH_* lines.
-        unread = [n for n in call.file.changes if "TORCH_" in n and report.engine == "native"]
-        unread = [] if report.confirmations else unread
+        by_torch = report.engine != "native" or report.confirmations
+        unread = [] if by_torch else [name for name in call.file.changes if "TORCH_" in name]
         but = f" Only torch reads {', '.join(unread)}, so that was not tested." if unread else ""
         message = f"Communication works under {call.options.env_file}.{but}"
         findings.append(Finding("env-file-works", "warning" if unread else "info", message))

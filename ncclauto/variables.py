@@ -77,6 +77,13 @@ def is_suspect(name: str) -> bool:
     return bool(_NEAR_COMMUNICATION.fullmatch(name) and name.isascii())
 
 
+def parse_list(text: str) -> tuple[bool, bool, list[list[str]]]:
+    """NCCL's `[^][=]name[:port],...`: does it exclude, are names exact, and each name and port."""
+    exclude, text = text.startswith("^"), text.removeprefix("^")
+    exact, text = text.startswith("="), text.removeprefix("=")
+    return exclude, exact, [[*entry.split(":"), ""][:2] for entry in text.split(",") if entry]
+
+
 def explicit_default(name: str, nccl_version: int) -> str | None:
     if name == "NCCL_IB_GID_INDEX" and nccl_version:
         return "-1" if nccl_version >= 22105 else "0"

@@ -124,15 +124,11 @@ class Log:
 
 def read(stream: BinaryIO) -> Log:
     log = Log()
+    marks = [Signature(code, patterns, "", "") for code, patterns in _MARKS.items()]
     for offset, text in _windows(stream):
-        marks = [Signature(c, patterns, "", "") for c, patterns in _MARKS.items()]
         _note(log.marks, marks, text, offset)
-        steps = sorted(
-            hit.start()
-            for pattern in _PROGRESS
-            for hit in deque(re.finditer(pattern, text), _STEPS_SURVIVED)
-        )
-        lines = sorted({text.rfind("\n", 0, at) + 1 for at in steps})
+        steps = [hit for p in _PROGRESS for hit in deque(re.finditer(p, text), _STEPS_SURVIVED)]
+        lines = sorted({text.rfind("\n", 0, hit.start()) + 1 for hit in steps})
         cut = lines[-_STEPS_SURVIVED] if len(lines) >= _STEPS_SURVIVED else 0
         if cut:
             _note_faults(log.last, text[:cut], offset)

@@ -103,9 +103,8 @@ def _dead_ends(host: Host, environ: Environ) -> Iterator[Finding]:
     names = [interface.name for interface in host.interfaces]
     advice = f"Unset it, or choose from: {listing(names, 12)}"
     if chosen := host.value("NCCL_SOCKET_IFNAME"):
-        exclude, exact = chosen.startswith("^"), chosen.lstrip("^").startswith("=")
-        words = [word.partition(":")[0] for word in chosen.lstrip("^=").split(",") if word]
-        listed = {n for n in names for w in words if n == w or (not exact and n.startswith(w))}
+        exclude, exact, entries = variables.parse_list(chosen)
+        listed = {n for n in names for w, _ in entries if (n == w if exact else n.startswith(w))}
         if not ({*names} - listed if exclude else listed):
             message = f"NCCL_SOCKET_IFNAME={chosen} matches no interface of this host."
             yield Finding("no-interface", "error", message, advice)

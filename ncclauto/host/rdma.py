@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ncclauto import variables
 from ncclauto.host.sysfs import children, read
 
 
@@ -50,10 +51,7 @@ def _routable_gids(port: Path) -> list[int]:
 
 def selected(ports: list[Port], hca_list: str | None) -> list[Port]:
     """The ports that an NCCL_IB_HCA value takes: `[^][=]name[:port],...`, names as prefixes."""
-    text = hca_list or ""
-    exclude, text = text.startswith("^"), text.removeprefix("^")
-    exact, text = text.startswith("="), text.removeprefix("=")
-    entries = [[*entry.split(":"), ""][:2] for entry in text.split(",") if entry]
+    exclude, exact, entries = variables.parse_list(hca_list or "")
 
     def listed(port: Port) -> bool:
         return any(

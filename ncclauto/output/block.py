@@ -30,16 +30,15 @@ def theirs(lines: list[str]) -> dict[int, str]:
     kept = {n: line.removeprefix(SET_ASIDE) for n, line in enumerate(lines)}
     inside = {n: _bare(lines[n]) for n in span(lines)}
     marked = BEGIN in inside.values()
+    plain = {n: _unquoted(line) for n, line in inside.items()}
     for n, line in inside.items():
-        if record := re.fullmatch(rf"(?:export |-x )?{settings.RECORD}=(.*)", _unquoted(line)):
+        if record := re.fullmatch(rf"(?:export |-x )?{settings.RECORD}=(.*)", plain[n]):
             del kept[n]
             # Each recorded value accounts for one line, the last: an earlier twin is the user's.
             for name, (value, _) in settings.recorded(record[1]).items():
                 own = [*map(_unquoted, _spellings(name, value))]
-                kept.pop(
-                    max((m for m in inside if m < n and _unquoted(inside[m]) in own), default=-1),
-                    None,
-                )
+                if twins := [m for m in plain if m < n and plain[m] in own]:
+                    kept.pop(twins[-1], None)
         elif marked and _is_frame(line):
             del kept[n]
     return kept
