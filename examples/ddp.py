@@ -19,5 +19,4 @@ for _ in range(10):
 
 if dist.get_rank() == 0:
     print(f"trained on {dist.get_world_size()} ranks over {report.transports}")
-dist.barrier()  # a rank that exits straight after its last backward pass can abort
 dist.destroy_process_group()

@@ -9,9 +9,9 @@ from datetime import timedelta
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from ncclauto import exiting, settings
 from ncclauto import job as jobs
 from ncclauto import options as option_table
-from ncclauto import settings
 from ncclauto.agreement.store import Meeting, meeting
 from ncclauto.options import TRIED_BACKENDS, backends
 from ncclauto.report import Env, Error, Report, Trial, failure, misuse
@@ -234,6 +234,7 @@ def _from_parent(call: Call) -> Report | None:
 def _export(call: Call, agreed: Agreed) -> Agreed:
     if not agreed.report.ok:
         raise Error(agreed.report)
+    exiting.wait_for_gloo_at_exit()
     settings.apply(exports(call, agreed), os.environ)
     for name, value in _standard_variables(call, agreed).items():
         if value is not None and not os.environ.get(name):

@@ -76,6 +76,26 @@ def test_torchrun_of_an_unguarded_script(shell, port):
     assert (shell.folder / "starts").read_text() == "xxx"
 
 
+@pytest.mark.parametrize("call", ["configure", "init_distributed"])
+def test_a_job_that_exits_just_after_a_gloo_collective_does_not_abort(shell, call):
+    shell.python(f"""
+        import os, sys, time, torch, torch.distributed as dist, ncclauto
+        ncclauto.{call}()
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1))
+        # As on a busy host: gloo's thread still waits for its turn when the script ends.
+        for task in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(task, [min(os.sched_getaffinity(0))])
+            os.sched_setscheduler(task, os.SCHED_BATCH, os.sched_param(0))
+        sys.setswitchinterval(5)
+        dist.all_reduce(torch.ones(1), async_op=True)
+        end = time.monotonic() + 0.2
+        while time.monotonic() < end:
+            pass
+    """)
+
+
 def test_a_group_that_exists_is_left_alone(shell):
     shell.python("""
         import torch.distributed as dist, ncclauto
