@@ -188,10 +188,11 @@ def test_undoing_an_old_answer_never_overrides_the_users_line(shell, machine):
     assert shell.run("sh", "-ec", script, env=machine()).out == "lo\n"
 
 
-def test_without_a_new_answer_the_files_old_one_stands(shell, machine):
+@pytest.mark.parametrize("file", ["job.env", "<(cat job.env)"])
+def test_without_a_new_answer_the_files_old_one_stands(shell, machine, file):
     write(shell.folder / "job.env", {"NCCL_IB_DISABLE": "1"})
-    command = ("--env-file", "job.env", "printenv", "NCCL_IB_DISABLE")
-    assert shell.run("ncclauto", "run", *command, env=machine(memory_full=1)).out == "1\n"
+    command = f"ncclauto run --env-file {file} printenv NCCL_IB_DISABLE"
+    assert shell.run("bash", "-c", command, env=machine(memory_full=1)).out == "1\n"
 
 
 def test_our_lines_stay_ours_when_a_formatter_quotes_them(tmp_path):

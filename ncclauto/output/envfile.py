@@ -43,14 +43,18 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read(
+def read(path: Path, dialect: str | None = None) -> EnvFile:
+    return parse(read_bytes(path), path, dialect)
+
+
+def parse(
+    data: bytes,
     path: Path,
     dialect: str | None = None,
     environ: Mapping[str, str] | None = None,
     ours: bool = True,
 ) -> EnvFile:
     """Without `ours`, the lines that ncclauto saved there are left out."""
-    data = read_bytes(path)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16", "replace") if wide else data.decode(errors="surrogateescape")
     consumer = formats.FORMATS[dialect] if dialect else formats.by_name(path)

@@ -49,10 +49,18 @@ class Call:
 
     @cached_property
     def file(self) -> envfile.EnvFile:
+        # A plain probe tests the file as it stands. Any other call replaces our earlier answer.
+        return self.parse_file(ours=self.purpose == "probe")
+
+    @cached_property
+    def _file_bytes(self) -> bytes:
+        """Read once, since the file may be a pipe."""
+        return envfile.read_bytes(Path(str(self.options.env_file)))
+
+    def parse_file(self, ours: bool) -> envfile.EnvFile:
         if not (path := self.options.env_file):
             return envfile.EnvFile()
-        # A plain probe tests the file as it stands. Any other call replaces our earlier answer.
-        file = envfile.read(Path(path), environ=self.environ, ours=self.purpose == "probe")
+        file = envfile.parse(self._file_bytes, Path(path), environ=self.environ, ours=ours)
         mask = self.environ.get(_MASK)
         if file.changes.pop(_MASK, mask) != mask:
             message = (

@@ -119,7 +119,7 @@ def exports(call: Call, agreed: Agreed) -> Env:
     if report.source == "inherited":
         return {}
     if not report.verified:  # with no new answer, the file's old one stands
-        return replace(call, purpose="probe").file.changes
+        return call.parse_file(ours=True).changes
     changes = Changes(report.env, report.host_env).on(agreed.seat.host)
     changes = call.reset | changes | settings.record(changes, call.baseline)
     record = proof.Proof(
