@@ -9,21 +9,6 @@ from ncclauto.report import Finding, Severity
 
 _NOT_TRANSPORT = "This is not a transport problem, so NCCL_* variables will not help."
 _WENT_ON = "The log goes on after this, so the job may have survived it. "
-# Harmless if NCCL goes on to connect. If it never does, they are where it hangs.
-_STALLS = ("connect-retries", "ib-connect-retries", "nvls-stall")
-# What these mean once training has begun, when start-up settings are no longer to blame.
-_LATE = {
-    "segfault": (
-        "A rank crashed with a segmentation fault.",
-        "Rerun with PYTHONFAULTHANDLER=1 to see where. Compiled extensions and data loaders are "
-        "the usual places.",
-    ),
-    "watchdog-timeout": (
-        "A collective timed out: a rank has died, is slow, or runs different collectives.",
-        "Look for a rank whose log stops first, or that alone saves or evaluates. "
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL finds mismatched collectives.",
-    ),
-}
 
 
 def explain(log: Log) -> list[Finding]:
@@ -35,7 +20,7 @@ def explain(log: Log) -> list[Finding]:
     hints = [m for m in matches if m.signature.weight == Weight.HINT and m not in causes]
     hints = [] if "trained" in log.marks else hints
     if not causes:
-        hints = [match for match in hints if match.signature.code not in _STALLS]
+        hints = [match for match in hints if not match.signature.stalls]
         return [*went_on, *(_finding(match, "info") for match in hints[:3])] or [_nothing(log)]
     later = [m for m in causes[1:] if m.signature.weight < Weight.ABORT]
     vague = causes[0].signature.weight > Weight.CAUSE
@@ -54,7 +39,7 @@ def _causes(log: Log, matches: list[Match], survived: list[Match]) -> list[Match
     if crashes and causes[0].signature is EXCEPTION and "status-1" not in log.marks:
         causes = [crashes[0], *(match for match in causes if match is not crashes[0])]
     if not causes and not log.marks.keys() & {"connected", "trained"}:
-        causes = [match for match in matches if match.signature.code in _STALLS]
+        causes = [match for match in matches if match.signature.stalls]
     failed = log.last.get(FAILED.code) or log.survived.get(FAILED.code)
     # stdout is buffered, so what the job printed before it failed can stand after the failure.
     if failed and all(match.signature.weight == Weight.ECHO for match in causes):
@@ -68,7 +53,7 @@ def _first_cause(match: Match, trained: Match | None) -> Finding:
     signature = match.signature
     if not trained or trained.position > match.position or signature.kind != "transport":
         return _finding(match, "error")
-    meaning, advice = _LATE.get(signature.code, (signature.meaning, signature.advice))
+    meaning, advice = signature.late or (signature.meaning, signature.advice)
     match = replace(match, signature=replace(signature, meaning=meaning, advice=advice))
     return _finding(match, "error", "Training had begun, so start-up was not the problem. ")
 

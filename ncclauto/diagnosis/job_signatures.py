@@ -238,6 +238,7 @@ SIGNATURES = (
         "The scheduler ended the job at its time limit.",
         "Ask for more `--time`. If the job had printed nothing for long, run `ncclauto probe`.",
         weight=Weight.ABORT,
+        stops_job=True,
     ),
     _elsewhere(
         "node-failure",
@@ -251,6 +252,7 @@ SIGNATURES = (
         "The job was cancelled or preempted.",
         "`sacct -o State%30` says by whom. If it had hung, run `ncclauto probe` on its nodes.",
         weight=Weight.ABORT,
+        stops_job=True,
     ),
     _elsewhere(
         "hang-up",
@@ -273,6 +275,11 @@ SIGNATURES = (
         "Run `ncclauto probe --save env.sh`: it tries NCCL_IBEXT_DISABLE=1, NCCL_IB_DISABLE=1 and "
         "milder settings. If it passes, find the crash with PYTHONFAULTHANDLER=1.",
         weight=Weight.SIGNAL,
+        late=(
+            "A rank crashed with a segmentation fault.",
+            "Rerun with PYTHONFAULTHANDLER=1 to see where. Compiled extensions and data loaders "
+            "are the usual places.",
+        ),
     ),
     Signature(
         "bus-error",
@@ -304,6 +311,11 @@ SIGNATURES = (
         "Run `ncclauto probe`: it tries NCCL_P2P_DISABLE=1 and milder settings. If it passes, "
         "rerun the job with TORCH_DISTRIBUTED_DEBUG=DETAIL.",
         weight=Weight.SYMPTOM,
+        late=(
+            "A collective timed out: a rank has died, is slow, or runs different collectives.",
+            "Look for a rank whose log stops first, or that alone saves or evaluates. "
+            "TORCH_DISTRIBUTED_DEBUG=DETAIL finds mismatched collectives.",
+        ),
     ),
     Signature(
         "rendezvous-timeout",

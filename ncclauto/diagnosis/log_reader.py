@@ -31,6 +31,7 @@ EXCEPTION = Signature(
     "The script raised an exception of its own.",
     "Mend that error; the other ranks' complaints follow from it.",
     kind="elsewhere",
+    harmless_once_connected=True,
 )
 FAILED = Signature(
     "unknown",
@@ -57,6 +58,7 @@ TRACEBACK = replace(
     FAILED,
     code="traceback",
     patterns=(r"Traceback \(most recent call last\)", "SyntaxError: ", "IndentationError: "),
+    harmless_once_connected=True,
 )
 WARNED = Signature(
     "unknown-warning",
@@ -136,8 +138,7 @@ def read(stream: BinaryIO) -> Log:
         _note_faults(log.last, text[cut:], offset + cut)
     for match in [match for match in log.last.values() if _outlived(match, log.marks)]:
         log.survived.setdefault(match.signature.code, log.last.pop(match.signature.code))
-    # Whatever follows the scheduler's order to stop is the job dying of it.
-    stops = [log.last[code].position for code in ("time-limit", "cancelled") if code in log.last]
+    stops = [match.position for match in log.last.values() if match.signature.stops_job]
     log.last = {c: m for c, m in log.last.items() if m.position <= min(stops, default=m.position)}
     return log
 
@@ -145,7 +146,7 @@ def read(stream: BinaryIO) -> Log:
 def _outlived(match: Match, marks: dict[str, Match]) -> bool:
     """Did the job reach a milestone after this, which it could not have if this were fatal?"""
     later = {name for name, mark in marks.items() if mark.position > match.position}
-    at_start = match.signature in (EXCEPTION, TRACEBACK, SIGNATURES["hca-unusable"])
+    at_start = match.signature.harmless_once_connected
     return (at_start and "connected" in later) or ("NCCL WARN" in match.line and "trained" in later)
 
 

@@ -37,6 +37,11 @@ class Signature:
     conclusive: bool = False  # enough to accept a large remedy without trying the mild ones
     transient: bool = False  # a link flap gives this too
     libraries: str = ""  # on the stack of a crashed worker, and so in its --log-dir file
+    # The rest is for a whole job's log.
+    stalls: bool = False  # harmless if NCCL goes on to connect; if not, this is where it hangs
+    harmless_once_connected: bool = False
+    stops_job: bool = False  # whatever follows is the job dying of it
+    late: tuple[str, str] | None = None  # the meaning and advice once training has begun
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ SIGNATURES = (
         "Leave it out with NCCL_IB_HCA=^=NAME; `ibstat` lists the devices.",
         ("hca-off",),
         weight=Weight.SYMPTOM,  # NCCL goes on without a device that it cannot open
+        harmless_once_connected=True,
     ),
     Signature(
         "link-layer-mix",
@@ -274,6 +275,7 @@ SIGNATURES = (
         "job's nodes measures which.",
         ("interface", "NCCL_SOCKET_*"),
         weight=Weight.HINT,
+        stalls=True,
     ),
     Signature(
         "ib-connect-retries",
@@ -283,6 +285,7 @@ SIGNATURES = (
         ("NCCL_IB_GID_INDEX", "same-rail", "gid", "hca-off"),
         weight=Weight.HINT,
         transient=True,
+        stalls=True,
     ),
     Signature(
         "virtual-interface",
@@ -316,6 +319,7 @@ SIGNATURES = (
         "Set NCCL_NVLS_ENABLE=0.",
         ("nvls-off",),
         weight=Weight.HINT,
+        stalls=True,
     ),
     Signature(
         "driver-crash",
