@@ -34,7 +34,7 @@ def test_commands_and_links(shell, machine, page):
             env = {} if "train.py" in code or language == "python" else machine("verbs=crash")
             ended = shell.run(*runner, code, env=env)
             assert ended.status == 0, ended
-    for link in re.findall(r"\]\(([^)#]+)", text):
+    for link in re.findall(r"\]\((?!https://)([^)#]+)", text):
         assert (page.parent / link).exists()
 
 
