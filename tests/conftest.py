@@ -1,8 +1,10 @@
+import contextlib
 import ctypes
 import fcntl
 import importlib.util
 import itertools
 import os
+import random
 import shutil
 import socket
 import struct
@@ -60,8 +62,11 @@ def shell(tmp_path):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Free, and below the ephemeral range: a trial's own listener could draw one from there."""
+    for number in random.SystemRandom().sample(range(10000, 29000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", number)):
+            return number
+    pytest.fail("no free port")
 
 
 @pytest.fixture(scope="session")
