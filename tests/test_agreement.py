@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -108,6 +110,22 @@ def test_ranks_with_different_caches_agree(shell, ranks):
         assert [(r["source"], r["environ"]["NCCL_IB_DISABLE"]) for r in reports] == [
             (source, "1")
         ] * 3
+
+
+def test_a_rank_that_waits_does_not_take_rank_0s_port(shell, ranks, port, isolated):
+    """If the port is an ephemeral one, dialling it may use it as the source too."""
+
+    def dialled():
+        names, values = re.findall(r"Tcp: (.*)", Path("/proc/thread-self/net/snmp").read_text())
+        return int(values.split()[names.split().index("ActiveOpens")])
+
+    ephemeral = Path("/proc/sys/net/ipv4/ip_local_port_range")
+    usual = ephemeral.read_text()
+    ephemeral.write_text(f"{port} {port}")
+    early = ranks([1], join_timeout=60)
+    wait_for(dialled)
+    ephemeral.write_text(usual)
+    assert all(shell.finish(rank).json["verified"] for rank in (*ranks([0, 2]), *early))
 
 
 def test_a_port_that_is_taken(shell, machine, port):

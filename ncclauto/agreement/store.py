@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import socket
+import struct
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -87,7 +88,7 @@ def release_port(place: Meeting, timeout: float) -> None:
         _servers.pop(place.address[1], None)
         return
     # The launcher that follows needs seconds to start, so a server that is up now is still ours.
-    with contextlib.suppress(OSError), socket.create_connection(place.address, timeout) as line:
+    with contextlib.suppress(OSError), _dial(place.address, timeout) as line:
         line.recv(1)
 
 
@@ -102,7 +103,18 @@ def _wait_for_port(host: str, port: int, deadline: float) -> None:
         reraise=True,
     ):
         with attempt:
-            socket.create_connection((host, port), timeout=5).close()
+            _dial((host, port), timeout=5).close()
+
+
+def _dial(address: tuple[str, int], timeout: float) -> socket.socket:
+    """A socket that draws the port that it dials reaches itself, and keeps the server from it."""
+    line = socket.create_connection(address, timeout)
+    if line.getsockname() == line.getpeername():
+        # A plain close would hold the port for another minute.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        line.close()
+        raise ConnectionRefusedError(f"nothing listens on port {address[1]}")
+    return line
 
 
 def _allow_open_files(wanted: int) -> None:
