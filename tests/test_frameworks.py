@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from support import ROOT
 
 LIGHTNING = """
@@ -47,6 +49,7 @@ def test_ddp(shell, port):
     two_ranks(shell, port, ROOT / "examples/ddp.py")
 
 
+@pytest.mark.further
 def test_hugging_face_trainer(shell, port, needs):
     needs(packages=["transformers", "accelerate"])
     two_ranks(shell, port, ROOT / "examples/hf_trainer.py")
@@ -88,6 +91,7 @@ def test_deepspeed(shell, port, needs):
     two_ranks(shell, port, script)
 
 
+@pytest.mark.further
 def test_lightning_with_its_own_launcher(shell, needs):
     needs(packages=["lightning"])
     assert "trained on 2 ranks" in shell.python(LIGHTNING, timeout=300).out

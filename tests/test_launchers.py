@@ -162,12 +162,14 @@ def test_deepspeed_runs_the_probe_as_a_module(shell, needs, port):
     assert ended.status == 0 and ended.text.count("Tested: 2 ranks") == 1, ended
 
 
+@pytest.mark.further
 def test_accelerate(shell, hosts, needs):
     needs(packages=["accelerate"])
     follow("Accelerate", shell, hosts)
     trained(shell, [0, 1])
 
 
+@pytest.mark.further
 def test_open_mpi(shell, hosts, ssh, needs):
     needs("mpirun.openmpi")
     follow("Open MPI", shell, hosts, on_all=False, env=lambda node: OPEN_MPI)
@@ -221,6 +223,7 @@ def test_other_launchers_inside_slurm(shell, slurm, needs):
 
 
 @pytest.mark.long
+@pytest.mark.further
 def test_the_slurm_example(shell, slurm):
     """`srun ncclauto run -- torchrun`: one probe per node, the port handed on, no second probe."""
     example = Path(__file__).parent.parent / "examples/job.sbatch"

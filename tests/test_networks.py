@@ -73,7 +73,7 @@ def ipv6_only(cluster):
     [
         loopback_names,
         pytest.param(decoy_names, marks=pytest.mark.further),
-        firewall,
+        pytest.param(firewall, marks=pytest.mark.further),
         black_hole,
         pytest.param(ipv6_only, marks=pytest.mark.further),
     ],
