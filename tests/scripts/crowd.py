@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import torch.distributed as dist
 
@@ -39,6 +40,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_N
 # Real participants share no interpreter. Keep these from queueing for its lock every 5 ms.
 sys.setswitchinterval(1)
 server = dist.TCPStore("127.0.0.1", 0, -1, True)
+say = partial(print, file=sys.stderr)
 calls, writes, sizes, verdicts = Counter(), Counter(), Counter(), []
 
 
@@ -61,7 +63,7 @@ def participate(index, store):
     job, name = Job("test", index, SIZE, local_rank=index % 8), f"node{index // 8}"
     gpus = Gpus(0, visible=[f"GPU-{n}" for n in range(8)])
     host = Host(name, name, torch=Torch("shared-nccl"), nccl_lib="libnccl.so.2", gpus=gpus)
-    party = (Follower if index else Leader)(job, Mailbox(lambda: store, index, SIZE), "", print)
+    party = (Follower if index else Leader)(job, Mailbox(lambda: store, index, SIZE), "", say)
     results = []
 
     def serve(order, body, part):
