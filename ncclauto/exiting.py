@@ -7,10 +7,11 @@ while anything, such as a DDP model, still holds the group.
 """
 
 import atexit
-import contextlib
 import time
 from functools import cache
 from pathlib import Path
+
+from ncclauto.host.sysfs import children, read
 
 _LONGEST_WAIT = 2.0
 
@@ -30,8 +31,5 @@ def _wait() -> None:
 
 
 def _gloo_is_running() -> bool:
-    for task in Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):  # the thread has ended
-            if b"(pt_gloo_runloop) R" in (task / "stat").read_bytes():
-                return True
-    return False
+    tasks = children(Path("/proc/self/task"))
+    return any("(pt_gloo_runloop) R" in read(task / "stat") for task in tasks)
