@@ -7,8 +7,8 @@ import math
 import sys
 import types
 from collections.abc import Callable
-from enum import Enum
-from functools import cache
+from enum import EnumMeta
+from functools import cache, partial
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from ncclauto.text import printable
@@ -51,35 +51,63 @@ def _plain(value: Any) -> object:
 
 @cache
 def _loader(kind: Any) -> _Loader:
+    """The function that builds values of this type. It is chosen once, and called for each."""
     origin, arguments = get_origin(kind), get_args(kind)
-    is_record = isinstance(kind, type) and dataclasses.is_dataclass(kind)
-    is_enum = origin is None and isinstance(kind, type) and issubclass(kind, Enum)
-    fields = get_type_hints(kind) if is_record else {}
+    if origin in (Union, types.UnionType):
+        return lambda data, known: _loader(_member(arguments, data))(data, known)
+    if origin in (list, tuple, frozenset):
+        return _sharing(partial(_collection, origin, _loader(arguments[0])))
+    if origin is dict:
+        return _sharing(partial(_mapping, _loader(arguments[1])))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _loader(hint) for name, hint in get_type_hints(kind).items()}
+        return _sharing(partial(_record, kind, fields))
+    return _text if kind is str else partial(_single_value, kind)
 
-    def build(data: Any, known: Known | None) -> Any:
-        if kind is Any:
-            return data
-        if kind is type(data) and kind is not float:
-            # Text ends up on terminals and in the comments of shell files.
-            if isinstance(data, str):
-                return printable(data) if known is None else sys.intern(printable(data))
-            return data
-        if kind is float and isinstance(data, int | float) and math.isfinite(data):
+
+def _record(kind: type, fields: dict[str, _Loader], data: Any, known: Known | None) -> Any:
+    if not isinstance(data, dict):
+        raise _unexpected(kind, data)
+    return kind(**{k: fields[k](value, known) for k, value in data.items() if k in fields})
+
+
+def _collection(kind: Any, each: _Loader, data: Any, known: Known | None) -> Any:
+    if not isinstance(data, list):
+        raise _unexpected(kind, data)
+    return kind([each(item, known) for item in data])
+
+
+def _mapping(each: _Loader, data: Any, known: Known | None) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise _unexpected(dict, data)
+    return {printable(key): each(item, known) for key, item in data.items()}
+
+
+def _text(data: Any, known: Known | None) -> str:
+    """Text ends up on terminals and in the comments of shell files, so it is made printable."""
+    if not isinstance(data, str):
+        raise _unexpected(str, data)
+    return printable(data) if known is None else sys.intern(printable(data))
+
+
+def _single_value(kind: Any, data: Any, known: Known | None) -> Any:
+    if kind is float:
+        if isinstance(data, int | float) and math.isfinite(data):
             return float(data)
-        if is_record and isinstance(data, dict):
-            return kind(**{k: _loader(fields[k])(data[k], known) for k in fields.keys() & data})
-        if origin in (list, tuple, frozenset) and isinstance(data, list):
-            each = _loader(arguments[0])
-            return origin([each(item, known) for item in data])
-        if origin is dict and isinstance(data, dict):
-            each = _loader(arguments[1])
-            return {printable(key): each(item, known) for key, item in data.items()}
-        if origin in (Union, types.UnionType):
-            return _loader(_member(arguments, data))(data, known)
-        if is_enum or (origin is Literal and data in arguments):
-            return kind(data) if is_enum else data
-        raise ValueError(f"expected {getattr(kind, '__name__', kind)}, got {data!r:.40}")
+    elif kind is type(data) or kind is Any:
+        return data
+    elif isinstance(kind, EnumMeta):
+        return kind(data)
+    elif get_origin(kind) is Literal and data in get_args(kind):
+        return data
+    raise _unexpected(kind, data)
 
+
+def _unexpected(kind: Any, data: object) -> ValueError:
+    return ValueError(f"expected {getattr(kind, '__name__', kind)}, got {data!r:.40}")
+
+
+def _sharing(build: _Loader) -> _Loader:
     def shared(data: Any, known: Known | None) -> Any:
         if known is None:
             return build(data, known)
@@ -90,7 +118,7 @@ def _loader(kind: Any) -> _Loader:
             known[key] = build(data, known)
         return known[key]
 
-    return shared if is_record or origin in (list, tuple, frozenset, dict) else build
+    return shared
 
 
 def _member(union: tuple[Any, ...], data: object) -> Any:
