@@ -39,7 +39,7 @@ class Dump:
     begun: dict[str, int] = field(default_factory=dict)  # the last collective's number
     finished: dict[str, int] = field(default_factory=dict)
     went_on: dict[str, int] = field(default_factory=dict)  # the last of gloo's that it got past
-    calls: dict[str, dict[int, Call]] = field(default_factory=dict)  # those that may be at fault
+    calls: dict[str, tuple[Call, ...]] = field(default_factory=dict)  # those that may be at fault
     wait: Call | None = None  # its first unfinished call. NCCL lets it queue more behind that.
     wait_retired: bool = False  # gloo has retired that call, so it has finished or has timed out
     time: float | None = None  # of its last entry, in seconds since 1970
@@ -87,23 +87,29 @@ def _ranks(text: str) -> tuple[int, ...]:
 
 def _note(dump: Dump, entries: list[dict[str, Any]]) -> None:
     waits: dict[str, tuple[int, Call]] = {}  # each group's first, after its place in the dump
+    calls: dict[str, dict[int, Call]] = defaultdict(dict)  # the parts of a batch share a number
     for place, entry in enumerate(entries):
         group, title = map(str, entry["process_group"])
         dump.titles[group] = title
+        number = int(entry.get("collective_seq_id", entry.get("seq_id", 0)))
         backend, _, operation = str(entry["profiling_name"]).rpartition(":")
         is_gloo, done = backend == "gloo", entry.get("state") == "completed"
         if is_gloo:  # it retires one that timed out like any other, but the rank then stops
             done = bool(entry.get("retired")) and place + 1 < len(entries)
         if done and operation == "coalesced":  # the parts of a batch are never marked themselves
             waits.pop(group, None)
-        if not _PEER.fullmatch(operation):
+        peer = int(found[1]) if (found := _PEER.fullmatch(operation)) else None
+        if peer is None:
             if entry.get("is_p2p"):
                 continue
-            _note_collective(dump, entry, done)
-            if done and not is_gloo and group in waits and waits[group][1].peer is None:
+            _count(dump, group, number, operation, is_gloo, done)
+            if is_gloo or not done:
+                calls[group][number] = _shared(group, number, *_described(entry, operation))
+            elif group in waits and waits[group][1].peer is None:
                 del waits[group]  # a group's collectives run in order
         if not done and group not in waits:
-            waits[group] = place, _call(entry)
+            waits[group] = place, Call(group, number, *_described(entry, operation), peer)
+    dump.calls = {group: tuple(by_number.values()) for group, by_number in calls.items()}
     if waits:
         place, dump.wait = min(waits.values(), key=lambda wait: wait[0])
         is_gloo = str(entries[place]["profiling_name"]).startswith("gloo:")
@@ -111,35 +117,27 @@ def _note(dump: Dump, entries: list[dict[str, Any]]) -> None:
     dump.time = max((entry.get("time_created_ns", 0) for entry in entries), default=0) / 1e9 or None
 
 
-def _note_collective(dump: Dump, entry: dict[str, Any], done: bool) -> None:
-    group, number = str(entry["process_group"][0]), _number(entry)
-    backend, _, operation = str(entry["profiling_name"]).rpartition(":")
+def _count(dump: Dump, group: str, number: int, operation: str, is_gloo: bool, done: bool) -> None:
+    """Move the group's counts on to this collective."""
     dump.begun[group] = number
-    if backend == "gloo" and done:
+    if is_gloo and done:
         dump.went_on[group] = number
-    if backend != "gloo" and not (done and ROOTED.fullmatch(operation)):
+    if not is_gloo and not (done and ROOTED.fullmatch(operation)):
         dump.finished[group] = number if done else dump.finished.get(group, number - 1)
-    if backend == "gloo" or not done:
-        dump.calls.setdefault(group, {})[number] = _call(entry)
 
 
-def _number(entry: dict[str, Any]) -> int:
-    return int(entry.get("collective_seq_id", entry.get("seq_id", 0)))
-
-
-def _call(entry: dict[str, Any]) -> Call:
-    what = operation = str(entry["profiling_name"]).rpartition(":")[2]
+def _described(entry: dict[str, Any], operation: str) -> tuple[str, str]:
+    """The operation with its size, and the line of the user's code that called it."""
     side = "output" if operation == "scatter" else "input" if _EQUAL_INPUT.search(operation) else ""
     if sizes := entry.get(f"{side}_sizes"):
         kinds = sorted(set(entry.get(f"{side}_dtypes", ())))
-        what = " ".join([operation, "of", str(sum(map(math.prod, sizes))), *kinds, "values"])
+        operation = " ".join([operation, "of", str(sum(map(math.prod, sizes))), *kinds, "values"])
     own = (f for f in entry.get("frames", ()) if tracebacks.is_users(f["filename"]))
-    location = next((tracebacks.place(f["filename"], f["line"]) for f in own), "")
-    peer = int(found[1]) if (found := _PEER.fullmatch(operation)) else None
-    return _shared(str(entry["process_group"][0]), _number(entry), what, location, peer)
+    return operation, next((tracebacks.place(f["filename"], f["line"]) for f in own), "")
 
 
-_shared = lru_cache(maxsize=4096)(Call)  # most ranks make the same calls
+# Most ranks make the same calls, and share them for as long as one dump's calls fit in here.
+_shared = lru_cache(maxsize=65536)(Call)
 
 
 def snapshot(dumps: dict[int, Dump], unreadable: Collection[int] = ()) -> Snapshot:
@@ -186,5 +184,5 @@ def _view(dump: Dump, name: str, title: str, members: tuple[int, ...]) -> Group:
         title=title,
         finished=dump.finished.get(name, -1),
         members=members,
-        calls=tuple(dump.calls.get(name, {}).values()),
+        calls=dump.calls.get(name, ()),
     )

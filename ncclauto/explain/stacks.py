@@ -38,18 +38,19 @@ _NAMED_RANK = re.compile(r"(?i)(?<![a-z_-])rank[ =:_-]{0,2}(\d{1,7})\b")
 
 
 def own_frames(frames: list[Frame]) -> list[Frame]:
-    """Those in the user's code. py-spy shortens the standard library's paths."""
-
-    def is_users(file: str) -> bool:
-        top = file.partition("/")[0].removesuffix(".py")
-        return tracebacks.is_users(file) and top not in sys.stdlib_module_names
-
-    return [frame for frame in frames if is_users(frame.file)]
+    """Those in the user's code."""
+    return list(filter(_is_own, frames))
 
 
 def own_frame(frames: list[Frame]) -> Frame | None:
     """The innermost in the user's code."""
-    return next(iter(own_frames(frames)), None)
+    return next(filter(_is_own, frames), None)
+
+
+def _is_own(frame: Frame) -> bool:
+    """py-spy shortens the standard library's paths, so those are known by their first name."""
+    top = frame.file.partition("/")[0].removesuffix(".py")
+    return tracebacks.is_users(frame.file) and top not in sys.stdlib_module_names
 
 
 def communication(frames: list[Frame]) -> str:

@@ -53,19 +53,19 @@ class _Members:
 
     def mismatch(self) -> Iterator[Fault]:
         """The first collective for which the members made different calls."""
-        by_number: dict[int, list[tuple[Rank, Call]]] = defaultdict(list)
-        for rank, view in self.views:
-            for call in view.calls:
-                by_number[call.number].append((rank, call))
-        for number, entered in sorted(by_number.items()):
-            if number > self.finished and len({call.what for _, call in entered}) > 1:
-                usual = _commonest(call for _, call in entered)
-                odd = [(rank, call) for rank, call in entered if call.what != usual.what]
-                others = [rank for rank, call in entered if call.what == usual.what]
-                ranks, call = [rank for rank, _ in odd], _commonest(call for _, call in odd)
-                certain = 2 * len(odd) < len(entered)
-                yield Fault(Reason.OTHER_CALL, ranks, call, others, usual, certain)
-                return
+        made: dict[int, set[str]] = defaultdict(set)
+        for call in (call for _, view in self.views for call in view.calls):
+            made[call.number].add(call.what)
+        differing = [n for n, kinds in made.items() if n > self.finished and len(kinds) > 1]
+        if not differing:
+            return
+        first = min(differing)
+        entered = [(r, c) for r, view in self.views for c in view.calls if c.number == first]
+        usual = _commonest(call for _, call in entered)
+        odd = [(rank, call) for rank, call in entered if call.what != usual.what]
+        others = [rank for rank, call in entered if call.what == usual.what]
+        ranks, call = [rank for rank, _ in odd], _commonest(call for _, call in odd)
+        yield Fault(Reason.OTHER_CALL, ranks, call, others, usual, 2 * len(odd) < len(entered))
 
 
 def follow(ranks: list[Rank]) -> Verdict:
