@@ -126,7 +126,7 @@ def run(arguments: Namespace) -> int:
         for finding in (finding for finding in report.findings if finding.severity != "info"):
             for line in (str(finding), *finding.traceback):
                 terminal.say(line)
-        terminal.say(f"starting {command[0]}{_under(report)}")
+        terminal.say(f"starting {command[0]}{_what_was_verified(report)}")
     if not report.ok:
         return 1
     if not request.options.disable:
@@ -151,12 +151,12 @@ def _environment_of_job(request: Request, agreed: Agreed, command: list[str]) ->
     return environ
 
 
-def _under(report: Report) -> str:
+def _what_was_verified(report: Report) -> str:
     if not report.verified:
         return ""
     changes = str(settings.Changes(report.env, report.host_env))
-    how = f" with {changes}" if changes else "; no changes needed"
-    return f"{how}{only_gloo(report)} (the trial had {counted(report.world_size, 'rank')})"
+    trial = f"a trial on {counted(report.world_size, 'rank')} passed{only_gloo(report)}"
+    return f" with {changes or 'your settings unchanged'}, after {trial}"
 
 
 def doctor(arguments: Namespace) -> int:

@@ -106,7 +106,7 @@ class Wording:
         if self.ended:
             parts = [f"The others were waiting for {who}{what}."]
         parts += _details(first, fault.reason, "It" if not several else sentence(_names([first])))
-        advice = "See why it does not get past there. NCCL_* variables will not help."
+        advice = "Find out why it cannot get past that line. NCCL_* variables will not help."
         if not first.frames:
             advice = "Look at that process and its log: `ncclauto inspect` on its host says more."
         elif fault.reason is Reason.RAISED:
