@@ -28,7 +28,7 @@ def test_the_command_takes_over_the_process(shell, machine):
     ended = shell.finish(process)
     ignored = shell.run("grep", "SigIgn", "/proc/self/status").out
     assert (ended.status, ended.out) == (7, f"{process.pid} 1 --json\ntyped\n{ignored}")
-    assert "NCCL_IB_DISABLE=1" in ended.err
+    assert "starting sh with NCCL_IB_DISABLE=1, after a trial on 4 ranks passed\n" in ended.err
 
 
 def test_signals_are_the_commands_own(shell, machine):
