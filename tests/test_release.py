@@ -107,6 +107,8 @@ def test_installs_with_the_oldest_and_newest_versions(
         assert torch.exists(), "pip replaced torch"
         main_job(shell, machine, prefix / "bin", port)
         do(*pip, "uninstall", "-y", "ncclauto")
+        # Otherwise the next `inspect` may report the hung job that this round has cancelled.
+        shutil.rmtree(shell.folder / "home/.cache", ignore_errors=True)
     shutil.rmtree(prefix)
 
 
